@@ -1,0 +1,73 @@
+"""A bounded store for one process."""
+
+import heapq
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from .contract import Entry, StoreError
+
+_OVERHEAD = 512  # bytes of Python objects around an entry's data
+
+
+class _Row(NamedTuple):
+    version: bytes
+    data: bytes
+    written: float
+    expires: float
+
+
+class MemoryStore:
+    """At `max_bytes` it refuses new entries. It never drops a live one, and lets those finish."""
+
+    def __init__(self, *, max_bytes: int = 256 << 20, clock: Callable[[], float] = time.monotonic) -> None:
+        self._room = max_bytes
+        self._clock = clock
+        self._rows: dict[str, _Row] = {}
+        self._expiries: list[tuple[float, str]] = []  # a heap; a rewritten row leaves a stale item in it
+        self._lock = threading.Lock()
+
+    async def read(self, id: str) -> Entry | None:
+        return self._entry(id, self._clock())
+
+    async def swap(
+        self,
+        id: str,
+        expected: bytes | None,
+        version: bytes,
+        data: bytes,
+        ttl: float,
+        *,
+        claim: bool = False,
+        keyed: bool = False,
+    ) -> Literal[True] | Entry | None:
+        with self._lock:
+            now = self._clock()
+            self._sweep(now)
+            row = self._rows.get(id)
+            if (row.version if row else None) not in (expected, version):
+                return self._entry(id, now)
+            if row is None and len(data) + _OVERHEAD > self._room:
+                raise StoreError("The memory store is full. Raise its max_bytes, or use SQLite or Redis.")
+            self._room += (len(row.data) if row else -_OVERHEAD) - len(data)
+            self._rows[id] = _Row(version, data, now, now + ttl)
+            heapq.heappush(self._expiries, (now + ttl, id))
+            return True
+
+    async def aclose(self) -> None:
+        """There is nothing to release."""
+
+    def _entry(self, id: str, now: float) -> Entry | None:
+        row = self._rows.get(id)
+        return Entry(row.version, row.data, now - row.written) if row and row.expires > now else None
+
+    def _sweep(self, now: float) -> None:
+        if len(self._expiries) > 4 * len(self._rows) + 64:
+            self._expiries = sorted((row.expires, id) for id, row in self._rows.items())
+        while self._expiries and self._expiries[0][0] <= now:
+            _, id = heapq.heappop(self._expiries)
+            row = self._rows.get(id)
+            if row and row.expires <= now:
+                del self._rows[id]
+                self._room += len(row.data) + _OVERHEAD

@@ -1,0 +1,1 @@
+"""Holding answers to the questions that were really asked."""

@@ -1,0 +1,91 @@
+"""The content of an accepted form, held to its schema and to the arguments that it stands in for."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import jsonschema_rs
+
+from ..errors import InvalidAnswer
+from ..jsontext import Json
+from .schemas import branches, compiled, json_types
+
+
+def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | None, given: Collection[str]) -> Json:
+    """`given` names the arguments that the call did pass."""
+    if content is None:
+        content = {}
+    if not isinstance(content, Mapping):
+        raise InvalidAnswer("The content must be an object.")
+    validators = [compiled(schema)]
+    fields = schema.get("properties", {})
+    values = {name: _value(name, content[name], field, schema) for name, field in fields.items() if name in content}
+
+    if input_schema:
+        arguments = input_schema.get("properties", {})
+        stand_ins = {
+            name: arguments[name]
+            for name in values
+            if name in arguments
+            and name not in given
+            and _same_type(json_types(fields[name], schema), json_types(arguments[name], input_schema))
+        }
+        if stand_ins:
+            validators.append(_argument_rules(input_schema, stand_ins))
+
+    # Clients send null or "" for a field that the user skipped. It is absent, unless the field takes that value.
+    if blank := {name: value for name, value in values.items() if value is None or value == ""}:
+        paths = (error.instance_path for validator in validators for error in validator.iter_errors(blank))
+        skipped = {path[0] for path in paths if path}
+        values = {name: value for name, value in values.items() if name not in skipped}
+
+    for validator in validators:
+        try:
+            validator.validate(values)
+        except jsonschema_rs.ValidationError as error:
+            raise InvalidAnswer(_explain(error)) from None
+    return values
+
+
+def _value(name: str, value: object, field: object, schema: Json) -> object:
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and "integer" in json_types(field, schema) else float(value)
+    if value is None or isinstance(value, int) or _is_text(value):
+        return value
+    if isinstance(value, list) and all(map(_is_text, value)):
+        items = field.get("items") if isinstance(field, Mapping) else None
+        is_choice = any("enum" in branch or "const" in branch for branch in branches(items, schema))
+        return list(dict.fromkeys(value)) if is_choice else value  # An option cannot be ticked twice.
+    raise InvalidAnswer(f"{name}: a form holds only valid text, finite numbers, booleans and lists of text.")
+
+
+def _is_text(value: object) -> bool:
+    try:
+        return isinstance(value, str) and (value.isascii() or bool(value.encode()))
+    except UnicodeEncodeError:
+        return False
+
+
+def _same_type(field: set[str], argument: set[str]) -> bool:
+    field, argument = ({"number" if name == "integer" else name for name in types} for types in (field, argument))
+    return not field or not argument or bool(field & argument - {"null"})
+
+
+def _argument_rules(input_schema: Mapping[str, Any], stand_ins: Json) -> jsonschema_rs.Validator:
+    """A schema for the standing-in fields alone. The tool's own is embedded whole, so that its `$ref`s hold."""
+    tool = {**input_schema, "$id": "urn:mrtr-state:tool"}
+    pointers = {name: {"$ref": f"urn:mrtr-state:tool#/properties/{_pointer(name)}"} for name in stand_ins}
+    return compiled({"properties": pointers, "$defs": {"tool": tool}})
+
+
+def _pointer(name: str) -> str:
+    return quote(name.replace("~", "~0").replace("/", "~1"), safe="")
+
+
+def _explain(error: jsonschema_rs.ValidationError) -> str:
+    field = f"{error.instance_path[0]}: " if error.instance_path else ""
+    causes = [cause for branch in getattr(error.kind, "context", ()) for cause in branch]
+    if causes and all(cause.schema_path[-1] == "const" for cause in causes):
+        return f"{field}the value is not one of the options."
+    return f"{field}{(causes[0] if causes else error).message[:200]}."
