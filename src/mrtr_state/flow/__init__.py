@@ -1,0 +1,1 @@
+"""Straight-line handlers: `@interactive` and `Flow`."""

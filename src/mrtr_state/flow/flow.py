@@ -1,0 +1,183 @@
+"""`Flow`: the questions and steps of an `@interactive` handler."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, cast, overload
+
+from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
+from pydantic_core import to_jsonable_python
+
+from ..callbacks import off_loop, settled
+from ..canonical import digest
+from ..errors import InvalidAnswer
+from ..jsontext import Json
+from ..policy import check_seconds
+from ..validation.answers import ROOTS, SAMPLE
+from ..validation.results import Roots, Sample
+from . import requests, values
+from .journal import Kind, Note
+from .replay import Replay
+from .requests import Options
+
+F = TypeVar("F", bound=Callable[..., Any])
+M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_GONE = "What you chose is no longer available."
+
+
+def _in_order(method: F) -> F:
+    @functools.wraps(method)
+    def enlist(self: "Flow", /, *args: Any, **kwargs: Any) -> Any:
+        return self._replay.order.enlist(lambda: method(self, *args, **kwargs))
+
+    return cast(F, enlist)
+
+
+class Flow:
+    """The handler runs from the top on every leg. A question that has an answer returns it; one that has none ends
+    the leg. Each call takes a `key` of its own, by which the next leg finds its answer or result.
+
+    A question returns an accepted answer or raises `Declined`.
+    """
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+
+    @_in_order
+    async def ask(
+        self, key: str, message: str, model: type[M], *, check: Callable[[M], Awaitable[None] | None] | None = None
+    ) -> M:
+        """Ask for a flat pydantic model. Its validators and `check` judge the answer until a step settles it."""
+
+        async def judge(note: Note, content: Json) -> M:
+            if note.settled and note.value:
+                return values.thawed(model, note.value)
+            answer = values.validated(model, content)
+            if check:
+                await settled(check(answer))
+            note.value = values.frozen(answer)
+            return answer
+
+        return await self._replay.answer(key, "ask", requests.form(message, requests.schema_of(model)), judge)
+
+    @_in_order
+    async def choose(
+        self, key: str, message: str, options: Options, *, fallback: str | None = None, ask_if_one: bool = True
+    ) -> str:
+        """Ask for one of `options`, and never put another value in its place.
+
+        `fallback` is what the model passed as an argument. It is the default, and stands only for a client that
+        cannot be asked. With `ask_if_one=False`, a single option is taken unless this was asked before.
+        """
+        field = requests.choices(options, "oneOf") | ({"default": fallback} if fallback in options else {})
+        request = requests.one_field(message, key, field)
+
+        async def judge(note: Note, content: Json) -> str:
+            if not note.settled and content[key] not in options:
+                raise InvalidAnswer(_GONE)
+            return cast(str, content[key])
+
+        def stand_in(earlier: Note | None) -> Json | None:
+            offered = self._offer(key, options)
+            if not ask_if_one and earlier is None and len(offered) == 1 and (fallback or offered[0]) == offered[0]:
+                return {key: offered[0]}
+            return {key: fallback} if fallback in offered and not self._replay.can_ask(request) else None
+
+        return await self._replay.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
+
+    @_in_order
+    async def choose_many(self, key: str, message: str, options: Options) -> list[str]:
+        """Ask for any number of `options`. Each comes back at most once."""
+        request = requests.one_field(message, key, {"type": "array", "items": requests.choices(options, "anyOf")})
+
+        async def judge(note: Note, content: Json) -> list[str]:
+            if not note.settled and not set(content[key]) <= set(options):
+                raise InvalidAnswer(_GONE)
+            return list(content[key])
+
+        def stand_in(earlier: Note | None) -> None:
+            self._offer(key, options)
+
+        return await self._replay.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
+
+    @_in_order
+    async def confirm(self, key: str, message: str) -> None:
+        """Return only after an explicit yes to exactly this message."""
+
+        async def judge(note: Note, content: Json) -> None:
+            if content[key] is not True:
+                self._replay.decline(key, "decline")
+
+        request = requests.one_field(message, key, {"type": "boolean", "title": "Confirm"})
+        await self._replay.answer(key, "confirm", request, judge)
+
+    @_in_order
+    async def visit(
+        self, key: str, message: str, url: str, *, done: Callable[[], Awaitable[bool] | bool], wait: float = 20
+    ) -> None:
+        """Send the user to `url`. An accept only says that it was opened, so `done` is polled for `wait` seconds."""
+        check_seconds("wait", wait, zero=True)
+
+        async def judge(note: Note, content: Json) -> None:
+            loop = asyncio.get_running_loop()
+            deadline = loop.time() + wait
+            while not (note.value or await off_loop(done)):
+                if loop.time() >= deadline:
+                    raise InvalidAnswer("It is not finished yet.")
+                await asyncio.sleep(min(0.25, deadline - loop.time()))
+            note.value = True
+
+        await self._replay.answer(key, "visit", requests.link(message, url), judge)
+
+    @_in_order
+    async def sample(
+        self, key: str, messages: str | Sequence[Mapping[str, Any] | BaseModel], *, max_tokens: int, **options: Any
+    ) -> Sample:
+        """Ask the client's model. `options` are the protocol's other parameters, such as `system_prompt`."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": {"type": "text", "text": messages}}]
+        given = {"messages": messages, "max_tokens": max_tokens, **options}
+        params = {to_camel(name): value for name, value in given.items() if value is not None}
+        request = {"method": SAMPLE, "params": to_jsonable_python(params, by_alias=True, exclude_none=True)}
+        return await self._typed(key, "sample", request, Sample)
+
+    @_in_order
+    async def roots(self, key: str) -> Roots:
+        """Ask for the client's roots."""
+        return await self._typed(key, "roots", {"method": ROOTS, "params": {}}, Roots)
+
+    @overload
+    async def step(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def step(self, key: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @_in_order
+    async def step(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run an effect once, and give its result to every later leg. `fn` needs a return annotation."""
+        return await self._replay.result(key, "step", fn, args, kwargs)
+
+    @overload
+    async def remember(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def remember(self, key: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @_in_order
+    async def remember(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `step`, for a read such as a clock. It settles nothing, and does not count as an effect."""
+        return await self._replay.result(key, "remember", fn, args, kwargs)
+
+    def idempotency_key(self, name: str) -> str:
+        """A key for a downstream API: the same on every leg of this flow and after a crash, and in no other flow."""
+        return digest(self._replay.turn.flow_seed().hex(), name)[:16].hex()
+
+    def _offer(self, key: str, options: Options) -> list[str]:
+        offered = self._replay.offered[key] = list(dict.fromkeys(options))
+        return offered or self._replay.decline(key, "no_options")
+
+    async def _typed(self, key: str, kind: Kind, request: Json, model: type[M]) -> M:
+        async def judge(note: Note, content: object) -> M:
+            return model.model_validate(note.answer)
+
+        return await self._replay.answer(key, kind, request, judge)

@@ -1,0 +1,75 @@
+"""Flow calls take effect one at a time, in the order of the code, however they are awaited."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from ..jsontext import Json
+from .journal import FlowError
+
+T = TypeVar("T")
+
+_inside: ContextVar["Order | None"] = ContextVar("mrtr_state.inside", default=None)
+
+
+class Pending(BaseException):
+    """Ends the leg with a question. It is no `Exception`, so that `except Exception` cannot swallow it."""
+
+    def __init__(self, key: str, request: Json, shown: Json) -> None:
+        super().__init__()
+        self.key, self.request, self.shown = key, request, shown
+
+
+class Order:
+    def __init__(self) -> None:
+        self.pending: Pending | None = None
+        self.cleaning_up = False
+        """Whether the current call stands in an `except` block."""
+        self.forgot_await = False
+        """Whether an earlier call has not been awaited."""
+        self._outer_exception = sys.exception()
+        self._lock = asyncio.Lock()
+        self._made = 0
+        self._unawaited: dict[int, None] = {}  # an ordered set
+        self._failure: tuple[int, BaseException] | None = None
+        self._closed = False
+
+    def enlist(self, work: Callable[[], Awaitable[T]]) -> Coroutine[Any, Any, T]:
+        """Call this where the handler makes the call, which may be before it awaits it."""
+        if _inside.get() is self:
+            raise FlowError("A step or a check cannot use the flow. Make the call from the handler itself.")
+        self._made += 1
+        self._unawaited[self._made] = None
+        return self._run(self._made, sys.exception() not in (None, self._outer_exception), work)
+
+    async def close(self) -> None:
+        """Let the running call end, and start no other."""
+        self._closed = True
+        async with self._lock:
+            self.forgot_await = self.forgot_await or bool(self._unawaited)
+
+    async def _run(self, number: int, cleaning_up: bool, work: Callable[[], Awaitable[T]]) -> T:
+        async with self._lock:
+            if self.pending:
+                raise self.pending
+            if self._closed:
+                raise FlowError("The handler has ended. Await each flow call before it returns.")
+            del self._unawaited[number]
+            # In gather(confirm, step), the step was made before the handler could hear of a decline.
+            if self._failure and number <= self._failure[0]:
+                raise self._failure[1]
+            self.cleaning_up = cleaning_up
+            self.forgot_await = next(iter(self._unawaited), number) < number
+            reset = _inside.set(self)
+            try:
+                return await work()
+            except Pending as pending:
+                self.pending = pending
+                raise
+            except BaseException as failure:
+                self._failure = (self._made, failure)
+                raise
+            finally:
+                _inside.reset(reset)

@@ -1,0 +1,6 @@
+"""Aids for the tests of your handlers and stores. They need no test framework and no server."""
+
+from .contract import check_store
+from .player import run
+
+__all__ = ["check_store", "run"]

@@ -1,0 +1,81 @@
+"""Plays the client for an `@interactive` handler."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from .. import outcomes
+from ..call import Call
+from ..errors import Refused
+from ..guard import Guard
+from ..host import Host
+from ..jsontext import Json
+from ..leg import Leg
+from ..validation.answers import ROOTS, SAMPLE
+
+T = TypeVar("T")
+
+
+class _Client(Host):
+    failure: Exception | None = None
+
+    def leave(self, reply: Json, cause: Exception | None) -> object:
+        self.failure = cause
+        return None
+
+
+async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **arguments: Any) -> T:
+    """Take `fn` through its real legs, and return its result. What it does not catch is raised here.
+
+    `answers` has, by each question's key, what the user gives: a value, a dict or model for `ask`, `True` for
+    `confirm` and `visit`, text for `sample`, URIs for `roots`, `None` to decline, or a wire dict with an `action`.
+    An iterator gives one answer for each time that the key is asked. A function is called with the message.
+    """
+    settings, client = Guard()._settings, _Client()
+    returned: list[T] = []
+
+    async def handler(call: Call) -> Json:
+        returned[:] = [await fn(**arguments)]
+        return {"result": {}}
+
+    token = responses = None
+    while True:
+        call = Call("tools/call", "test", {}, token=token, answers=responses)
+        reply = await Leg(settings, call, handler, client).serve()
+        if client.failure:
+            raise client.failure
+        result = reply.get("result")
+        if result is None:
+            raise RuntimeError("The guard could not send the handler's question. Its log says why.")
+        if reason := result.get("_meta", {}).get(outcomes.REASON):
+            raise Refused(reason, result["content"][0]["text"].removeprefix(str(Refused(reason))).strip())
+        if not outcomes.is_question(reply):
+            return returned[0]
+        token = result["requestState"]
+        responses = {key: _response(key, request, answers) for key, request in result["inputRequests"].items()}
+
+
+def _response(key: str, request: Json, answers: Mapping[str, Any]) -> Any:
+    params, unanswered = request["params"], object()
+    message = params.get("message", "")
+    answer = answers.get(key, unanswered)
+    answer = next(answer, unanswered) if isinstance(answer, Iterator) else answer
+    answer = answer(message) if callable(answer) else answer
+    if answer is unanswered:
+        raise AssertionError(f"The handler asked {key!r}, and the test has no answer for it: {message}")
+    if isinstance(answer, BaseModel):
+        answer = answer.model_dump(mode="json", by_alias=True)
+
+    if request["method"] == SAMPLE and isinstance(answer, str):
+        return {"role": "assistant", "model": "test", "content": {"type": "text", "text": answer}}
+    if request["method"] == ROOTS and isinstance(answer, list):
+        return {"roots": [{"uri": uri} for uri in answer]}
+    if request["method"] in (SAMPLE, ROOTS):
+        return answer
+    fields = params.get("requestedSchema", {}).get("properties", {})
+    if isinstance(answer, Mapping):
+        return answer if "action" in answer and "action" not in fields else {"action": "accept", "content": answer}
+    if answer is None or (params["mode"] == "url" and not answer):
+        return {"action": "decline"}
+    return {"action": "accept", "content": {key: answer}}
