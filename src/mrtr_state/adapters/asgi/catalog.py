@@ -1,0 +1,69 @@
+"""The upstream's tools and prompts, listed with the caller's own credentials."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ... import outcomes
+from ...call import Call
+from ...canonical import digest
+from ...errors import Refused
+from ...jsontext import Json
+from ...tasks import Tasks
+from ...telemetry import log
+from ..params import listed
+from .exchange import Exchange
+from .http import App, Response, Scope, rejection
+
+_FRESH = 10  # seconds
+_ENTRIES = 1024
+_PATIENCE = 10
+_METHOD_NOT_FOUND = -32601
+
+
+class Catalog:
+    def __init__(self, app: App, tasks: Tasks) -> None:
+        self._app, self._tasks = app, tasks
+        self._tools: dict[bytes, tuple[float, Json | None]] = {}
+
+    async def tool(self, scope: Scope, call: Call, id: object) -> Mapping[str, Any] | None:
+        """Raises a `Response` if the listing fails: without it, answers would escape the tool's rules."""
+        key = digest(call.principal, call.name, call.variant, call.protocol_version)
+        fetched, tool = self._tools.get(key, (-_FRESH, None))
+        if time.monotonic() - fetched < _FRESH:
+            return tool
+        try:
+            tool = await anext(
+                (each async for each in self._listed("tools", scope, call) if each["name"] == call.name), None
+            )
+        except (Refused, TimeoutError, RuntimeError, LookupError, TypeError) as error:
+            log.error("The upstream's tools/list failed with %s.", type(error).__name__)
+            text = "The server behind the guard did not list its tools. Nothing ran: send the same request again."
+            raise rejection(502, text, outcomes.INTERNAL_ERROR, id) from None
+        self._tools.pop(key, None)
+        self._tools[key] = (time.monotonic(), tool)
+        if len(self._tools) > _ENTRIES:
+            del self._tools[next(iter(self._tools))]
+        return tool
+
+    async def names(self, scope: Scope, call: Call) -> set[str] | None:
+        with contextlib.suppress(Response, Refused, TimeoutError, RuntimeError, LookupError, TypeError):
+            return {each["name"] for kind in ("tools", "prompts") async for each in self._listed(kind, scope, call)}
+        return None
+
+    def _listed(self, kind: str, scope: Scope, call: Call) -> Any:
+        return listed(kind, partial(self._fetch, scope, call))
+
+    async def _fetch(self, scope: Scope, call: Call, method: str, params: Json) -> Json:
+        of_the_call = (b"mcp-method", b"mcp-name", b"mcp-param-")
+        headers = [header for header in scope["headers"] if not header[0].lower().startswith(of_the_call)]
+        meta = {name: value for name, value in call.meta.items() if name.startswith("io.modelcontextprotocol/")}
+        message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": {**params, "_meta": meta}}
+        async with asyncio.timeout(_PATIENCE):
+            exchange = Exchange(self._app, self._tasks, None)
+            reply = await exchange.request({**scope, "headers": [*headers, (b"mcp-method", method.encode())]}, message)
+        return {} if reply.get("error", {}).get("code") == _METHOD_NOT_FOUND else dict(reply["result"])

@@ -1,0 +1,134 @@
+"""One request to the app behind the middleware, and the reply picked out of its response."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+
+from ... import jsontext
+from ...errors import NotRun, Refused
+from ...host import current_turn
+from ...jsontext import Json
+from ...tasks import Tasks
+from ...telemetry import log
+from ..params import read_headers
+from .events import PING, Broken, EventReader, event
+from .http import RESPONSE_BYTES, App, Headers, Message, Receive, Response, Scope, media_type, with_body, without
+from .parsing import HEADER_MISMATCH
+
+# What a server answers before it looks at a call. With any other failure, the handler may have run.
+_NEVER_RAN = (401, 403)
+_NEVER_RAN_WITHOUT_REPLY = (307, 308, 400, 404, 405, 406, 413, 415, 421, 429)
+_REJECTIONS = (HEADER_MISMATCH, -32022)  # The second is an unsupported protocol version.
+_LINGER = 1  # seconds for the app to end a stream after the reply, so that its connection can be used again
+
+
+class Exchange:
+    """`relay` gets each event that comes before the reply, with the response's headers."""
+
+    def __init__(self, app: App, tasks: Tasks, relay: Callable[[Headers, bytes], Awaitable[None]] | None) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self._app, self._tasks, self._relay = app, tasks, relay
+        self._events: EventReader | None = None
+        self._body = bytearray()
+        self._hung_up = asyncio.Event()
+        self._outcome: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+
+    async def request(self, scope: Scope, message: Json, client: Receive | None = None) -> Json:
+        """The reply. Raises a `NotRun` if the app certainly did not act, and `Refused` if that is unknown.
+
+        The app hears that the client is gone only if `client` is given.
+        """
+        self._id = message["id"]
+        scope = {**scope, "headers": without(scope["headers"], (b"accept-encoding",))}
+        scope, receive = with_body(scope, jsontext.dumps(message), client or self._hang_up)
+        context = contextvars.copy_context()
+        context.run(current_turn.set, None)  # An @interactive handler in the app has no way to reach this leg.
+        task = context.run(self._tasks.start, self._run(scope, receive))
+        try:
+            return await self._outcome
+        except Broken as broken:
+            log.error("The upstream gave no usable reply: %s.", broken)
+            raise Refused("outcome_unknown", f"The server behind the guard gave no usable reply: {broken}.") from None
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        finally:
+            if not task.done():
+                timer = asyncio.get_running_loop().call_later(_LINGER, self._hung_up.set)
+                task.add_done_callback(lambda _: timer.cancel())
+
+    async def _hang_up(self) -> Message:
+        await self._hung_up.wait()
+        return {"type": "http.disconnect"}
+
+    async def _run(self, scope: Scope, receive: Receive) -> None:
+        try:
+            await self._app(scope, receive, self._take)
+        except (Broken, NotRun) as error:
+            self._settle(error)
+        except Exception as error:
+            self._settle(Broken(f"it failed with {type(error).__name__}"))
+        finally:
+            self._settle(Broken("its response ended without one"))
+
+    def _settle(self, outcome: Json | Exception) -> None:
+        if self._outcome.done():
+            return
+        if isinstance(outcome, Exception):
+            self._outcome.set_exception(outcome)
+        else:
+            self._outcome.set_result(outcome)
+
+    async def _take(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status, self.headers = message["status"], list(message.get("headers", ()))
+            if self.status == 200 and media_type(read_headers(self.headers)) == "text/event-stream":
+                self._events = EventReader()
+        elif message["type"] == "http.response.body" and not self._outcome.done():
+            try:
+                await self._take_chunk(message.get("body", b""), last=not message.get("more_body"))
+            except Broken as broken:
+                self._settle(broken)
+
+    async def _take_chunk(self, chunk: bytes, *, last: bool) -> None:
+        if not self._events:
+            self._body += chunk
+            if len(self._body) > RESPONSE_BYTES:
+                raise Broken("its response is too large")
+            if last:
+                self._settle(self._read_body())
+            return None
+        for data in self._events.feed(chunk):
+            message = _message(data or b"")
+            if reply := self._reply_in(message):
+                return self._settle(reply)
+            # Anything else that looks like a reply could hold unsealed state, and is dropped.
+            if self._relay and (data is None or ("method" in message and "result" not in message)):
+                await self._relay(self.headers, PING if data is None else event(data))
+
+    def _read_body(self) -> Json | Exception:
+        reply = self._reply_in(_message(bytes(self._body)))
+        rejected = self.status == 400 and reply.get("error", {}).get("code") in _REJECTIONS
+        if rejected or self.status in _NEVER_RAN or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
+            return Response(self.status, self.headers, bytes(self._body))
+        return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
+
+    def _reply_in(self, message: Json) -> Json:
+        """Empty unless `message` is a well-formed response to the request."""
+        match message:
+            case {"method": _} | {"result": _, "error": dict()}:
+                return {}
+            case {"id": id, "result": dict(result)} if id == self._id:
+                return {"result": result}
+            case {"id": id, "error": {"code": int(), "message": str()} as error} if id == self._id:
+                return {"error": error}
+        return {}
+
+
+def _message(data: bytes) -> Json:
+    try:
+        message = jsontext.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    return message if isinstance(message, dict) else {}

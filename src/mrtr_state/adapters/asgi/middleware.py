@@ -1,0 +1,148 @@
+"""`GuardMiddleware`: which HTTP requests go through the guard, and as whom."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ... import jsontext, outcomes
+from ...call import ASKING_METHODS, Call
+from ...guard import Guard
+from ...host import Host, current_turn
+from ...jsontext import Json
+from ...leg import Leg
+from ...tasks import Tasks
+from ..params import read_call, read_headers, write_params
+from . import parsing
+from .catalog import Catalog
+from .exchange import Exchange
+from .http import REQUEST_BYTES, App, Message, Receive, Response, Scope, Send, read_body, rejection, with_body, without
+from .origins import Origins
+from .responder import Responder
+
+
+class GuardMiddleware:
+    """Guards the MCP endpoint at `path`. Other paths pass.
+
+    A replay never reaches the app's authentication, so say who is calling: `principal_header` names a header that a
+    gateway in front sets, `anonymous=True` says that nobody has an identity, or the guard has its own `principal`.
+    The guard needs an `audience`.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        guard: Guard,
+        *,
+        principal_header: str | None = None,
+        anonymous: bool = False,
+        path: str = "/mcp",
+        allowed_hosts: Iterable[str] = (),
+        allowed_origins: Iterable[str] = (),
+    ) -> None:
+        self._app, self._guard, self._settings = app, guard, guard._settings
+        self._header = None if principal_header is None else principal_header.strip().lower()
+        if [self._header is not None, anonymous, self._settings.principal is not None].count(True) != 1:
+            raise ValueError("Say who is calling, in one way: principal_header, anonymous, or Guard(principal=...).")
+        if self._header is not None and not re.fullmatch("[a-z0-9_-]+", self._header):
+            raise ValueError("The principal's header must be a header's name alone, such as x-user-id.")
+        if not self._settings.audience[0]:
+            raise ValueError('An ASGI app has no name to take as the audience. Pass Guard(audience="...").')
+        self._path = path.strip().strip("/").lower()
+        self._origins = Origins(allowed_hosts, allowed_origins)
+        self._tasks = Tasks()
+        self._catalog = Catalog(app, self._tasks)
+        self._names_compared = not self._settings.has_policies
+        self._settings.serving_http()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, lambda: self._lifespan_event(receive), send)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            await self._route(scope, receive, send)
+        except Response as response:
+            await response.send(send)
+
+    async def _lifespan_event(self, receive: Receive) -> Message:
+        message = await receive()
+        if message["type"] == "lifespan.shutdown":
+            await self._guard.aclose()
+            await self._tasks.drain(2)
+        return message
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = read_headers(scope["headers"])
+        paths = (scope["path"], scope["path"].removeprefix(scope.get("root_path", "")))
+        if not any(path.strip("/").lower() == self._path for path in paths):
+            if "mcp-method" in headers:  # A wrong `path` must not leave the real endpoint open in silence.
+                raise rejection(404, "This is not the guarded MCP endpoint. The operator sets it with `path`.")
+            return await self._app(scope, receive, send)
+
+        self._origins.check(scope, headers)
+        # A resumed stream would bring a reply, state and all, past the guard.
+        scope = {**scope, "headers": without(scope["headers"], (b"last-event-id",))}
+        if scope["method"] != "POST":
+            if scope["method"] not in ("GET", "DELETE", "HEAD", "OPTIONS") or await read_body(receive):
+                raise rejection(405, "Send MCP messages by POST.")
+            return await self._app(*with_body(scope, b"", receive), send)
+
+        parsing.check_encoding(headers)
+        if (length := headers.get("content-length", "")).isdecimal() and float(length) > REQUEST_BYTES:
+            raise rejection(413, "A request may take 16 MiB.")
+        message = parsing.parse(await read_body(receive))
+        version = parsing.protocol_version(message, headers)
+        if message.get("method") not in ASKING_METHODS:
+            return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
+
+        call = read_call(
+            message["method"],
+            message.get("params"),
+            principal=self._principal(scope, headers, message["id"]),
+            headers=headers,
+            protocol_version=version,
+            variant=scope.get("query_string", b"").decode("latin-1"),
+        )
+        if call is None:
+            raise rejection(400, "Invalid request parameters", outcomes.INVALID_PARAMS, message["id"])
+        await self._serve(scope, receive, send, message, call)
+
+    def _principal(self, scope: Scope, headers: Mapping[str, str], id: object) -> str | None:
+        if self._header is None:
+            return None
+        count = sum(name.lower() == self._header.encode() for name, _ in scope["headers"])
+        if count == 0 and self._header == "authorization":
+            return None  # The app must get to answer with its challenge.
+        if count != 1 or not headers[self._header].strip():
+            raise rejection(403, f"The request must have exactly one {self._header} header, to name its user.", id=id)
+        return headers[self._header].strip()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
+        if not self._names_compared and (names := await self._catalog.names(scope, call)) is not None:
+            self._names_compared = True
+            self._settings.compare_names(names)
+        responder = Responder(send, message["id"])
+        exchange = Exchange(self._app, self._tasks, responder.relay)
+
+        async def handler(call: Call) -> Json:
+            turn = current_turn.get()
+            assert turn
+            forwarded = {**message, "params": write_params(message["params"], call)}
+            return await exchange.request(scope, forwarded, None if turn.claimed else receive)
+
+        try:
+            reply = await Leg(self._settings, call, handler, _Upstream(self._catalog, scope, message["id"])).serve()
+        except asyncio.CancelledError:
+            responder.close()
+            raise
+        status = exchange.status if "error" in reply and exchange.status in (400, 404) else 200
+        await responder.finish(reply, status, without(exchange.headers, (b"content-encoding",)))
+
+
+class _Upstream(Host):
+    def __init__(self, catalog: Catalog, scope: Scope, id: object) -> None:
+        self._catalog, self._scope, self._id = catalog, scope, id
+
+    async def tool(self, call: Call) -> Mapping[str, Any] | None:
+        return await self._catalog.tool(self._scope, call, self._id)

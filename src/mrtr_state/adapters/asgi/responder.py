@@ -1,0 +1,44 @@
+"""The response to the client: JSON, or an event stream once there is something to say before the reply."""
+
+import asyncio
+
+from ... import outcomes
+from ...jsontext import Json
+from .events import event
+from .http import Headers, Message, Send, envelope, json_response, without
+
+_PATIENCE = 10  # seconds. A client that stops reading must not stop a claimed leg.
+
+
+class Responder:
+    def __init__(self, send: Send, id: object) -> None:
+        self._send, self._id = send, id
+        self._streaming = self._gone = False
+
+    async def relay(self, headers: Headers, data: bytes) -> None:
+        if not self._streaming:
+            self._streaming = True
+            headers = without(headers, (b"content-length", b"transfer-encoding"))
+            await self._try({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._try({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def finish(self, reply: Json, status: int, headers: Headers) -> None:
+        body = envelope(self._id, reply)
+        if self._streaming:
+            await self._try({"type": "http.response.body", "body": event(body)})
+            return
+        if reply.get("error", {}).get("code") == outcomes.MISSING_CAPABILITY:
+            status = 400
+        await json_response(status, body, headers).send(self._send)
+
+    def close(self) -> None:
+        self._gone = True
+
+    async def _try(self, message: Message) -> None:
+        if self._gone:
+            return
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await self._send(message)
+        except OSError:  # which a timeout is, too
+            self._gone = True

@@ -1,0 +1,64 @@
+"""The `params` of a request on the wire, read into a `Call` and written back for the handler."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+from ..call import Call
+from ..jsontext import Json
+
+VERSION = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+
+_PAGES = 100
+
+
+def name_field(method: str) -> str:
+    return "uri" if method == "resources/read" else "name"
+
+
+def read_call(method: str, params: object, **fields: Any) -> Call | None:
+    """`None` if the params are malformed."""
+    if not isinstance(params, Mapping):
+        return None
+    name, meta = params.get(name_field(method)), params.get("_meta")
+    arguments = None if method == "resources/read" else params.get("arguments")
+    if not (isinstance(name, str) and isinstance(arguments, dict | None) and isinstance(meta, dict | None)):
+        return None
+    meta = meta or {}
+    declared = meta.get(CAPABILITIES)
+    fields.setdefault("capabilities", declared if isinstance(declared, dict) else {})
+    token, answers = params.get("requestState"), params.get("inputResponses")
+    return Call(method, name, arguments or {}, token=token, answers=answers, meta=meta, **fields)
+
+
+def write_params(params: Mapping[str, Any], call: Call) -> Json:
+    written = dict(params)
+    if call.method != "resources/read" and params.get("arguments"):
+        written["arguments"] = call.arguments
+    for name, value in (("requestState", call.state), ("inputResponses", call.answers)):
+        if value is None:
+            written.pop(name, None)
+        else:
+            written[name] = value
+    return written
+
+
+def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in raw:
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+async def listed(kind: str, fetch: Callable[[str, Json], Awaitable[Json]]) -> AsyncIterator[Json]:
+    """Each of the server's `"tools"` or `"prompts"`, page by page."""
+    params: Json = {}
+    for _ in range(_PAGES):
+        page = await fetch(f"{kind}/list", params)
+        for item in page.get(kind, ()):
+            yield item
+        if page.get("nextCursor") is None:
+            return
+        params = {"cursor": page["nextCursor"]}
+    raise RuntimeError(f"{kind}/list did not end within {_PAGES} pages.")
