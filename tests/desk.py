@@ -1,0 +1,162 @@
+"""Real guards on one memory store in virtual time, with a handler that counts its effects."""
+
+import asyncio
+import itertools
+from types import SimpleNamespace
+
+from examples.rig.wire import Reply, accept
+from mrtr_state import Call, Guard
+from mrtr_state.stores import MemoryStore, StoreError
+
+KEY, OTHER_KEY = "11" * 32, "22" * 32
+ROOM = {
+    "type": "object",
+    "properties": {"room": {"type": "string", "enum": ["basalt", "cinder"]}},
+    "required": ["room"],
+}
+CINDER, BASALT = {"room": accept(room="cinder")}, {"room": accept(room="basalt")}
+INVALID = {
+    "error": {"code": -32602, "message": "Invalid or expired requestState", "data": {"reason": "invalid_request_state"}}
+}
+
+
+def form(schema=ROOM, message="Which?"):
+    return {"method": "elicitation/create", "params": {"message": message, "requestedSchema": schema}}
+
+
+def asks(requests=None, state=None, **extra):
+    requests = {"room": form()} if requests is None else requests
+    return {"result": {"resultType": "input_required", "inputRequests": requests, "requestState": state, **extra}}
+
+
+def says(text, **extra):
+    return {"result": {"resultType": "complete", "content": [{"type": "text", "text": text}], **extra}}
+
+
+def unmarked(reply):
+    """The reply without what a replay adds."""
+    result = reply.result
+    meta = {name: value for name, value in result.pop("_meta", {}).items() if name != "mrtr-state/replayed"}
+    return reply.get("error"), result, meta
+
+
+def nested(levels):
+    value = 0
+    for _ in range(levels):
+        value = [value]
+    return value
+
+
+class VirtualTime:
+    """The loop jumps to its next timer, and the wall clock with it."""
+
+    def __init__(self, loop, monkeypatch, start=1_800_000_000.0):
+        self.elapsed = 0.0
+        select = loop._selector.select
+
+        def jump(timeout):
+            self.elapsed += timeout or 0
+            return select(None if timeout is None else 0)
+
+        monkeypatch.setattr(loop._selector, "select", jump)
+        monkeypatch.setattr(loop, "time", self)
+        monkeypatch.setattr("mrtr_state.tokens.time", SimpleNamespace(time=lambda: start + self.elapsed))
+
+    def __call__(self):
+        return self.elapsed
+
+
+class Link(MemoryStore):
+    """One worker's way to the shared store. Each of `faults` decides the fate of one trip."""
+
+    def __init__(self, desk):
+        self.desk, self.faults, self.down, self.late = desk, [], False, []
+
+    async def read(self, id):
+        return await self._trip(lambda: self.desk.read(id))
+
+    async def swap(self, *args, **kwargs):
+        return await self._trip(lambda: self.desk.swap(*args, **kwargs))
+
+    async def _trip(self, go):
+        self.desk.trips += 1
+        fault = "lost request" if self.down else self.faults.pop(0) if self.faults else None
+        await asyncio.sleep(0.001)
+        if fault == "hang":
+            self.late.append(go)
+            await asyncio.sleep(3600)
+        found = None if fault == "lost request" else await go()
+        if fault:
+            raise StoreError(fault)
+        return found
+
+
+class Desk:
+    """`rounds` and `seconds` in the arguments say how often the handler asks, and how long its effect takes."""
+
+    def __init__(self, clock, **options):
+        self.store, self.trips, self.doubtful = MemoryStore(clock=clock), 0, set()
+        self.effects, self.calls, self.guards = [], [], []
+        self._options, self._numbers = {"keys": KEY, "audience": "desk"} | options, itertools.count()
+        self.configure()
+
+    def worker(self, **options):
+        link = Link(self)
+        guard = Guard(**{"store": link} | self._options | options)
+        guard.link = link
+        self.guards.append(guard)
+        return guard
+
+    def configure(self, **options):
+        self._options |= options
+        self.a, self.b = self.worker(), self.worker()
+
+    async def handler(self, call):
+        self.calls.append(call)
+        asked = int(call.state or 0)
+        if asked < call.arguments.get("rounds", 1):
+            return asks(state=str(asked + 1))
+        self.effects.append((call.answers or {}).get("room", {}).get("content", {}).get("room"))
+        await asyncio.sleep(call.arguments.get("seconds", 0))
+        return says(f"effect {next(self._numbers)}")
+
+    async def leg(self, token=None, answers=None, *, on=None, handler=None, call=None, **arguments):
+        fields = {"method": "tools/call", "name": "book", "arguments": arguments, "principal": "alice"} | (call or {})
+        guard = on or (self.a if token is None else self.b)
+        return Reply(await guard.handle(Call(**fields, token=token, answers=answers), handler or self.handler))
+
+    async def token(self, **options):
+        return (await self.leg(**options)).token
+
+    async def crash(self, *args, on=None, **options):
+        """Start a leg on a worker that dies a second later."""
+        guard = on or self.worker()
+        leg = asyncio.create_task(self.leg(*args, on=guard, **options))
+        await asyncio.sleep(1)
+        guard.link.down = True
+        await guard._settings.ledger.tasks.drain(0)
+        await asyncio.gather(leg, return_exceptions=True)
+
+    def snapshot(self):
+        return dict(self.store._rows)
+
+    def restore(self, snapshot, *, noticed=True):
+        self.store._rows = dict(snapshot)
+        self.doubtful = set(snapshot) if noticed else set()
+
+    async def read(self, id):
+        entry = await self.store.read(id)
+        if entry is None:
+            self.doubtful.discard(id)
+        return type(entry)(entry.version, entry.data, entry.age, True) if id in self.doubtful else entry
+
+    async def swap(self, id, expected, version, data, ttl, *, claim=False, keyed=False):
+        found = await self.read(id)
+        if claim and found and found.doubtful:
+            return found
+        written = await self.store.swap(id, expected, version, data, ttl)
+        return True if written is True else found
+
+    async def close(self):
+        for guard in self.guards:
+            await guard.aclose()

@@ -1,0 +1,33 @@
+"""Programs that some tests need. Without one a test is skipped, but in CI it fails."""
+
+import os
+import shutil
+
+import pytest
+
+from examples.rig.processes import ROOT
+
+_HOW = {
+    "redis-server": "apt install redis-server, or brew install redis",
+    "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
+    "node": "install npm, then run make js",
+    "mcp 1": "run make old-sdks",
+}
+
+
+def _missing(name):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is missing: {_HOW[name]}")
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:{ROOT}/.tools/valkey/bin") or _missing(name)
+
+
+def node(folder="tests/js"):
+    path = ROOT / folder / "node_modules/.bin/node"
+    return path if path.exists() else _missing("node")
+
+
+def python_with_mcp_1():
+    path = ROOT / ".tools/mcp1/bin/python"
+    return path if path.exists() else _missing("mcp 1")

@@ -1,0 +1,186 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from examples.rig.wire import accept
+from mrtr_state import validate_responses
+from mrtr_state.validation.capabilities import missing_capabilities
+from tests.desk import form, nested
+
+CASES = json.loads(Path(__file__).with_name("answers.json").read_text())["cases"]
+AGAIN, ABSENT = object(), object()
+TITLED = [{"const": "b", "title": "Basalt"}, {"const": "c", "title": "Cinder"}]
+SAMPLE = {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}
+ROOTS = {"method": "roots/list"}
+LINK = {"method": "elicitation/create", "params": {"mode": "url", "message": "Go", "url": "https://example.com"}}
+TEXT = {"type": "text", "text": "hi"}
+
+
+def clean(request, response, **options):
+    answers, reasons = validate_responses({"q": request}, {"q": response, "other": accept()}, **options)
+    assert [*answers, *reasons] == ["q"]
+    return answers.get("q")
+
+
+def field(schema, value, argument=None, **root):
+    input_schema = argument and {"type": "object", "properties": {"x": argument, "y": {}}, "required": ["y"], **root}
+    answer = clean(form({"type": "object", "properties": {"x": schema}}), accept(x=value), input_schema=input_schema)
+    return answer["content"].get("x", ABSENT) if answer else AGAIN
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["case"])
+def test_answers_that_real_clients_send(case):
+    answer = clean(form(case["requestedSchema"]), case["response"], input_schema=case.get("inputSchema"))
+    assert json.dumps(answer) == json.dumps(case["clean"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "boolean"}, [True, False], [1, 0, "true", [True]]),
+        ({"type": "integer", "minimum": 1}, [1, 10**30], [0, "3", True, 1.5, float("inf"), float("nan")]),
+        ({"type": "number"}, [1, 1.5, 6.0], ["1", False, float("nan"), {}]),
+        ({"type": "string", "maxLength": 2}, ["", "é😀"], ["abc", 1, "\ud800", ["a"]]),
+        ({"type": "string", "format": "email"}, ["a@example.com"], ["a", "a@example.com\n"]),
+        ({"type": "string", "format": "uri"}, ["https://example.com/"], ["example.com", "http://a b"]),
+        ({"type": "string", "format": "date"}, ["2028-02-29"], ["2027-02-29", "2027-1-1", " 2027-01-01"]),
+        ({"type": "string", "format": "date-time"}, ["2027-03-04T10:00:00+01:00"], ["2027-03-04T10:00:00"]),
+        ({"type": "string", "enum": ["b"]}, ["b"], ["B", " b", ["b"]]),
+        ({"type": "string", "enum": ["b"], "enumNames": ["Basalt"]}, ["b"], ["Basalt"]),
+        ({"type": "string", "oneOf": TITLED}, ["c"], ["Cinder"]),
+        ({"type": "array", "items": {"type": "string", "enum": ["b", "c"]}}, [[], ["c", "b"]], ["b", ["d"], [["b"]]]),
+        ({"type": "array", "minItems": 2, "items": {"anyOf": TITLED}}, [["b", "c"]], [["b", "b"], ["Basalt", "c"]]),
+        ({"type": "array", "items": {"type": "string"}}, [["a", "a"]], [["\ud800"], [None]]),
+        (True, ["a", ["a"]], [{"a": 1}, nested(5000)]),
+    ],
+)
+def test_each_kind_of_field_is_strict(schema, good, bad):
+    assert [repr(field(schema, value)) for value in good] == [repr(value) for value in good]
+    assert [field(schema, value) for value in bad] == [AGAIN] * len(bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "null", "empty"),
+    [
+        ({"type": "boolean"}, ABSENT, ABSENT),
+        ({"type": "string"}, ABSENT, ""),
+        ({"type": "string", "minLength": 1}, ABSENT, ABSENT),
+        ({"type": "string", "enum": ["a"]}, ABSENT, ABSENT),
+        ({"type": "array"}, ABSENT, ABSENT),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, None, ABSENT),
+    ],
+)
+def test_a_skipped_field_is_absent_unless_its_schema_takes_the_value(schema, null, empty):
+    assert (field(schema, None), field(schema, "")) == (null, empty)
+
+
+def test_a_required_field_cannot_be_skipped_and_a_whole_float_is_an_integer_in_any_spelling():
+    assert clean(form(), accept(room=None)) is clean(form(), accept(room="")) is None
+    assert repr(field({"type": ["integer", "null"]}, 6.0)) == repr(field({"enum": [6]}, 6.0)) == "6"
+
+
+@pytest.mark.parametrize(
+    ("argument", "root"),
+    [
+        ({"type": "number", "maximum": 8}, {}),
+        ({"anyOf": [{"type": "integer", "maximum": 8}, {"type": "null"}]}, {}),
+        ({"enum": [8]}, {}),
+        ({"maximum": 8}, {}),
+        (
+            {"$ref": "#/$defs/a~1b"},
+            {"$defs": {"a/b": {"type": "integer", "maximum": 8}}, "additionalProperties": False},
+        ),
+        (
+            {"$ref": "#/definitions/n"},
+            {"definitions": {"n": {"const": 8}}, "$schema": "http://json-schema.org/draft-07/schema#"},
+        ),
+    ],
+)
+def test_a_field_meets_the_rules_of_the_argument_that_it_stands_in_for(argument, root):
+    assert (field({"type": "integer"}, 8, argument, **root), field({"type": "integer"}, 9, argument, **root)) == (
+        8,
+        AGAIN,
+    )
+
+
+def test_a_field_of_another_type_does_not_stand_in():
+    assert field({"type": "boolean"}, True, {"type": ["string", "null"]}) is True
+    assert field({"type": "string"}, "", {"type": "string", "minLength": 1}) is ABSENT
+
+
+@pytest.mark.parametrize("name", ["a/b~c", "é %41#", "0"])
+def test_a_fields_name_stays_text(name):
+    input_schema = {"properties": {name: {"maximum": 8}}}
+    request = form({"properties": {name: {"type": "integer"}}})
+    assert clean(request, accept(**{name: 9}), input_schema=input_schema) is None
+    assert clean(request, accept(**{name: None}), input_schema=input_schema) == accept()
+
+
+def test_a_schema_that_refers_to_itself_ends():
+    schema = {
+        "properties": {"x": {"$ref": "#/$defs/a"}},
+        "$defs": {"a": {"anyOf": [{"type": "integer"}, {"$ref": "#/$defs/a"}]}},
+    }
+    assert clean(form(schema), accept(x=1.0)) == accept(x=1)
+
+
+def test_a_reference_to_a_file_is_not_followed(tmp_path):
+    (tmp_path / "schema.json").write_text("{}")
+    with pytest.raises(ValueError, match="another document"):
+        validate_responses({"q": form({"$ref": (tmp_path / "schema.json").as_uri()})}, {})
+
+
+def test_a_reason_names_the_field_and_the_rule_but_not_the_answer():
+    def reason(schema):
+        return validate_responses({"q": form({"properties": {"x": schema}})}, {"q": accept(x="SECRET")}).reasons["q"]
+
+    assert reason({"maxLength": 2}) == "x: the value is longer than 2 characters."
+    assert reason({"anyOf": [{"maxLength": 2}, {"type": "null"}]}) == reason({"maxLength": 2})
+    assert reason({"oneOf": TITLED}) == "x: the value is not one of the options."
+    assert reason({"anyOf": [False, False]}).startswith("x: ")
+
+
+@pytest.mark.parametrize(
+    "response", [None, "accept", [], {}, {"action": ["accept"]}, {"action": "accept", "content": []}]
+)
+def test_what_is_no_answer_is_asked_again(response):
+    assert clean(form({"properties": {}}), response) is clean(SAMPLE, response) is clean(ROOTS, response) is None
+
+
+def test_a_link_has_an_action_and_no_content():
+    assert clean(LINK, accept(paid=True)) == {"action": "accept"}
+    assert clean(LINK, {"action": "paid"}) is None
+
+
+def test_sampling_and_roots_results_are_checked_for_their_shape():
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": None}}
+    for content in (TEXT, [TEXT, use], {"type": "image", "data": "", "mimeType": "image/png"}):
+        result = {"role": "assistant", "model": "m", "content": content}
+        assert clean(SAMPLE, result | {"admin": True}) == result
+    for bad in ({"role": "system"}, {"model": 1}, {"content": "hi"}, {"content": TEXT | {"text": "\ud800"}}):
+        assert clean(SAMPLE, {"role": "assistant", "model": "m", "content": TEXT} | bad) is None
+    assert clean(ROOTS, {"roots": [{"uri": "file:///a", "x": 1}]}) == {"roots": [{"uri": "file:///a"}]}
+    for roots in (None, ["file:///a"], [{"uri": "https://example.com"}], nested(5000)):
+        assert clean(ROOTS, {"roots": roots}) is None
+
+
+@pytest.mark.parametrize(
+    ("request_", "declared", "missing"),
+    [
+        (form(), {"elicitation": {}}, {}),
+        (form(), {"elicitation": {"form": {}, "url": {}}}, {}),
+        (form(), {"elicitation": {"url": {}}}, {"elicitation": {"form": {}}}),
+        (form(), {"elicitation": True}, {"elicitation": {"form": {}}}),
+        (LINK, {"elicitation": {}}, {"elicitation": {"url": {}}}),
+        (LINK, {"elicitation": {"url": {}}}, {}),
+        (SAMPLE, {"sampling": {}}, {}),
+        (SAMPLE, {}, {"sampling": {}}),
+        (SAMPLE | {"params": {"tools": [{}]}}, {"sampling": {}}, {"sampling": {"tools": {}}}),
+        (SAMPLE | {"params": {"toolChoice": {"mode": "auto"}}}, {"sampling": {}}, {"sampling": {"tools": {}}}),
+        (ROOTS, {"sampling": {}}, {"roots": {}}),
+        (ROOTS, None, {}),
+    ],
+)
+def test_what_a_question_needs_of_the_client(request_, declared, missing):
+    assert missing_capabilities({"q": request_}, declared) == missing
