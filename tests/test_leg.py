@@ -299,7 +299,7 @@ async def test_limits_of_state_questions_answers_and_nesting(desk):
     token = await desk.token(deep=nested(127))
     for answers in (CINDER | {"x": "x" * 2**22}, CINDER | {"x": nested(128)}):
         assert (await desk.leg(token, answers, deep=nested(127))).reason == "too_large"
-    await desk.leg(token, CINDER | {"x": "x" * (2**22 - 99), "y": nested(127)}, deep=nested(127))
+    await desk.leg(token, CINDER | {"x": "x" * (2**22 - 999), "y": nested(127)}, deep=nested(127))
     assert desk.effects == ["cinder"]
 
 

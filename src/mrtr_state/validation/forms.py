@@ -35,10 +35,9 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
             validators.append(_argument_rules(input_schema, stand_ins))
 
     # Clients send null or "" for a field that the user skipped. It is absent, unless the field takes that value.
-    if blank := {name: value for name, value in values.items() if value is None or value == ""}:
-        paths = (error.instance_path for validator in validators for error in validator.iter_errors(blank))
-        skipped = {path[0] for path in paths if path}
-        values = {name: value for name, value in values.items() if name not in skipped}
+    for name in [name for name, value in values.items() if value is None or value == ""]:
+        if any(error.instance_path for each in validators for error in each.iter_errors({name: values[name]})):
+            del values[name]
 
     for validator in validators:
         try:

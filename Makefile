@@ -1,0 +1,56 @@
+# Each target sets up what it needs, inside this folder. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint js old-sdks bench soak fuzz mutate
+
+demo: .venv/base
+	$(BIN)/python -m examples.room_desk.demo
+
+test: .venv/test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/test
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy --strict src
+
+js: tests/js/node_modules examples/proxy/node_modules
+
+old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/bench
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv/fuzz
+	$(BIN)/python -m fuzz $(ARGS)
+
+mutate: .venv/test
+	$(BIN)/python -m tests.mutate $(ARGS)
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q -e '.[mcp,proxy]'
+	@touch $@
+
+.venv/test .venv/bench .venv/fuzz .venv/chart: .venv/%: .venv/base
+	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,proxy]' --group $*
+	@touch $@
+
+%/node_modules: %/package-lock.json
+	cd $* && npm ci --silent
+	@touch $@
+
+.tools/mcp1/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'mcp>=1.30,<2'
+	@touch $@
+
+.tools/mcp2.0/ready: .venv/base
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,proxy]' 'mcp==2.0.0' --group test
+	@touch $@

@@ -1,0 +1,179 @@
+import asyncio
+import datetime
+import ipaddress
+
+import pytest
+import redis
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from examples.rig import processes
+from mrtr_state.stores import RedisStore, StoreError
+from mrtr_state.testing import check_store
+from tests.programs import program
+
+A, B = b"a" * 16, b"b" * 16
+
+
+@pytest.fixture(params=["redis-server", "valkey-server"])
+def server(request, tmp_path):
+    with processes.redis(tmp_path, program=program(request.param)) as server:
+        server.admin = redis.Redis("127.0.0.1", server.ready().port)
+        server.address = f"127.0.0.1:{server.port}"
+        yield server
+        server.admin.close()
+
+
+@pytest.fixture
+async def store(server):
+    store = RedisStore(f"redis://{server.address}")
+    yield store
+    await store.aclose()
+
+
+async def test_a_password_with_odd_characters_and_a_wrong_one(server):
+    server.admin.config_set("requirepass", "p@ss/w:rd#%")
+    await check_store(RedisStore(f" Redis://:p%40ss%2Fw%3Ard%23%25@{server.address}\n"))
+    with pytest.raises(StoreError, match="AuthenticationError") as raised:
+        await RedisStore(f"redis://:hunter2@{server.address}").read("id")
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_the_documented_acl_is_enough_and_without_info_the_error_names_it(server):
+    rules = "on >secret ~mrtr-state:* +eval +evalsha +get +set +del +pttl +wait".split()  # noqa: SIM905
+    server.admin.execute_command("ACL", "SETUSER", "guard", *rules)
+    url = f"redis://guard:secret@{server.address}"
+    with pytest.raises(StoreError, match=r"\+info"):
+        await RedisStore(url).read("id")
+    with pytest.raises(StoreError, match=r"\+info"):
+        await RedisStore(url, detect_rollback=False).swap("id", None, A, b"", 60, claim=True, keyed=True)
+    await check_store(RedisStore(f"{url}?detect_rollback=false&check_eviction=False"))
+    server.admin.execute_command("ACL", "SETUSER", "guard", "+info")
+    await check_store(RedisStore(url))
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+async def test_a_server_that_evicts_takes_no_keyed_claim(server, store, policy):
+    server.admin.config_set("maxmemory-policy", policy)
+    assert await store.swap("no limit", None, A, b"", 60, claim=True, keyed=True) is True
+    server.admin.config_set("maxmemory", "100mb")
+    with pytest.raises(StoreError, match="noeviction"):
+        await store.swap("keyed", None, A, b"", 60, claim=True, keyed=True)
+    assert await store.read("keyed") is None
+    assert await store.swap("no key", None, A, b"", 60, claim=True) is True
+    assert await store.swap("no limit", A, B, b"", 60, keyed=True) is True
+    server.admin.config_set("maxmemory-policy", "noeviction")
+    assert await store.swap("keyed", None, A, b"", 60, claim=True, keyed=True) is True
+
+
+async def test_a_full_server_still_reads(server, store):
+    await store.swap("id", None, A, b"x", 60)
+    server.admin.config_set("maxmemory", "1")
+    assert (await store.read("id")).data == (await store.swap("id", None, B, b"", 60)).data == b"x"
+    with pytest.raises(StoreError):
+        await store.swap("id", A, B, b"y", 60)
+
+
+async def test_an_entry_from_before_a_restart_stays_doubtful_and_cannot_be_claimed(server, store):
+    await store.swap("id", None, A, b"x", 60)
+    server.admin.save()
+    server.kill()
+    server.start().ready()
+    assert (await store.swap("id", A, B, b"y", 60, claim=True)).doubtful
+    assert await store.swap("id", A, B, b"y", 60) is True
+    assert (await store.read("id")).doubtful
+    await store.swap("new", None, A, b"x", 60)
+    assert not (await store.read("new")).doubtful
+
+
+async def test_it_survives_a_flushed_script_and_closed_connections(server, store):
+    await asyncio.gather(*(store.swap(str(id), None, A, b"x", 60) for id in range(20)))
+    server.admin.script_flush()
+    server.admin.client_kill_filter(_type="normal", skipme=True)
+    assert await store.swap("0", A, B, b"y", 60) is True
+
+
+async def test_500_calls_share_a_bounded_pool_that_closes(server, store):
+    swaps = [store.swap(str(id), None, A, b"x", 60) for id in range(500)]
+    assert await asyncio.gather(*swaps) == [True] * 500
+    assert len(server.admin.client_list()) <= 33
+    await store.aclose()
+    await asyncio.sleep(0.2)
+    assert len(server.admin.client_list()) == 1
+
+
+async def test_a_cancelled_call_leaves_no_reply_for_the_next(server, store):
+    await store.swap("one", None, A, b"1", 60)
+    await store.swap("two", None, A, b"2", 60)
+    server.freeze()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(store.read("one"), 0.2)
+    server.thaw()
+    assert (await store.read("two")).data == b"2"
+
+
+def test_each_event_loop_gets_its_own_connections(redis_url, tag):
+    store = RedisStore(redis_url)
+    assert asyncio.run(store.swap(tag, None, A, b"x", 60)) is True
+    assert asyncio.run(store.read(tag)).data == b"x"
+
+
+async def test_a_factory_and_a_prefix(server):
+    await check_store(RedisStore(lambda: redis.asyncio.Redis(host="127.0.0.1", port=server.port), prefix="{x} *:"))
+    assert {key[:6] for key in server.admin.keys()} == {b"{x} *:"}
+
+
+async def test_a_unix_socket(tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "redis.sock"
+    with processes.redis(path.parent, "--unixsocket", path, program=program("redis-server")) as server:
+        server.ready()
+        await check_store(RedisStore(f"unix://{path}"))
+
+
+async def test_a_foreign_value_is_an_entry_that_nothing_matches(server, store):
+    server.admin.set("mrtr-state:id", "x")
+    assert await store.swap("id", None, A, b"", 60) not in (True, None)
+    assert server.admin.get("mrtr-state:id") == b"x"
+
+
+async def test_a_write_that_no_replica_confirms_fails(server):
+    with pytest.raises(StoreError, match="0 of 1"):
+        await RedisStore(f"redis://{server.address}?replicas=1").swap("id", None, A, b"", 60)
+
+
+def self_signed(path):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(secret + builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem))
+    return path
+
+
+async def test_tls_is_verified(tmp_path):
+    pem, port = self_signed(tmp_path / "test.pem"), processes.free_port()
+    options = ("--tls-port", port, "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no")
+    with processes.redis(tmp_path, *options, program=program("redis-server")) as server:
+        server.ready()
+        await check_store(RedisStore(f"rediss://127.0.0.1:{port}?ssl_ca_certs={pem}"))
+        with pytest.raises(StoreError):
+            await RedisStore(f"rediss://127.0.0.1:{port}").read("id")
+
+
+@pytest.mark.parametrize(
+    "rest", ["", "host:port", "host/db", "host?replica=1", "host?replicas=one", ":hunter2#x@host", ":hunter2/x@host"]
+)
+def test_a_bad_url_names_the_form_and_not_the_password(rest):
+    with pytest.raises(ValueError, match="must read") as raised:
+        RedisStore(f"redis://{rest}")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_client_in_place_of_a_factory_and_negative_replicas_are_refused():
+    with pytest.raises(TypeError, match="function that makes the client"):
+        RedisStore(redis.asyncio.Redis())
+    with pytest.raises(ValueError, match="0 or more"):
+        RedisStore("redis://127.0.0.1?replicas=-1")
