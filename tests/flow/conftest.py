@@ -1,0 +1,8 @@
+import pytest
+
+from tests.flow.player import Player
+
+
+@pytest.fixture
+def play(desk):
+    return Player(desk)
