@@ -34,7 +34,8 @@ async def python_client(*urls, bearer=lambda: "alice", **options):
     legs = []
 
     async def route(request):
-        request.headers.update({"authorization": f"Bearer {bearer()}", "x-user": bearer()})
+        if bearer:
+            request.headers.update({"authorization": f"Bearer {bearer()}", "x-user": bearer()})
         if request.headers.get("mcp-method") == "tools/call":
             legs.append(len(legs) % len(urls))
             request.url = httpx2.URL(urls[legs[-1]])

@@ -121,7 +121,7 @@ def test_each_event_loop_gets_its_own_connections(redis_url, tag):
 
 async def test_a_factory_and_a_prefix(server):
     await check_store(RedisStore(lambda: redis.asyncio.Redis(host="127.0.0.1", port=server.port), prefix="{x} *:"))
-    assert {key[:6] for key in server.admin.keys()} == {b"{x} *:"}
+    assert {key[:6] for key in server.admin.scan_iter()} == {b"{x} *:"}
 
 
 async def test_a_unix_socket(tmp_path_factory):

@@ -3,14 +3,17 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastmcp import Context as FastMCPContext
 from fastmcp.exceptions import AuthorizationError, FastMCPError
+from fastmcp.resources.template import forward_uri
 from fastmcp.server.dependencies import extract_version_spec, get_access_token
 from fastmcp.server.middleware import AuthMiddleware, MiddlewareContext
 from fastmcp.server.providers import Provider
+from fastmcp.server.providers import fastmcp_provider as mounts
 from fastmcp.server.providers.addressing import parse_hashed_backend_name
+from fastmcp.tools.tool_transform import TransformedTool
 from fastmcp.utilities.versions import VersionSpec
 from mcp.server.auth.provider import AccessToken
 from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourceRequestParams
@@ -49,56 +52,80 @@ class FastMCPMiddleware(Middleware):
         }
 
     async def call_for(self, ctx: Context, call: Call) -> tuple[Call, RequestHost]:
-        version = extract_version_spec(dict(call.meta))
-        host = _FastMCPHost(self, ctx, call, VersionSpec(eq=version) if version else None)
-        name, variant = call.name, f"version {version}" if version else ""
-        if call.method == "tools/call" and parse_hashed_backend_name(name) and (tool := await host.component()):
+        target = _Target(self.server, call.method, call.name, extract_version_spec(dict(call.meta)))
+        name, variant = call.name, f"version {target.version}" if target.version else ""
+        if call.method == "tools/call" and parse_hashed_backend_name(name) and (tool := await target.find()):
             name, variant = tool.name, f"alias {call.name} {variant}"  # The tool's policy holds under any alias.
-        return changed(call, name=name, variant=variant), host
+        return changed(call, name=name, variant=variant), _FastMCPHost(self, ctx, target)
 
 
-class _FastMCPHost(RequestHost):
-    def __init__(self, middleware: Middleware, ctx: Context, sent: Call, version: VersionSpec | None) -> None:
-        super().__init__(middleware, ctx)
-        self._sent, self._version = sent, version
+class _Target(NamedTuple):
+    """What a request names, as one server sees it."""
 
-    async def component(self) -> Any:
-        """What the request names. FastMCP applies a component's `auth=` here, by not finding it."""
-        server, name, version = self.middleware.server, self._sent.name, self._version
+    server: Any
+    method: str
+    name: str
+    version: str | None
+
+    async def find(self) -> Any:
+        """FastMCP applies a component's `auth=` here, by not finding it."""
+        server, name, version = self.server, self.name, VersionSpec(eq=self.version) if self.version else None
         async with FastMCPContext(fastmcp=server):
-            if self._sent.method == "prompts/get":
+            if self.method == "prompts/get":
                 return await server.get_prompt(name, version)
-            if self._sent.method == "resources/read":
+            if self.method == "resources/read":
                 return await server.get_resource(name, version) or await server.get_resource_template(name, version)
             tool = await server.get_tool(name, version)
             if tool is None and (alias := parse_hashed_backend_name(name)):
                 return await server.get_tool_by_hash(*alias, version=version)
             return tool
 
+    async def authorize(self) -> None:
+        """Pass `auth=` and each `AuthMiddleware`, down through mounted servers, without running the handler."""
+
+        async def arrive(context: Any) -> None:
+            """Getting here is the whole test."""
+
+        if (component := await self.find()) is None:
+            raise AuthorizationError
+        meta = {"fastmcp": {"version": self.version}} if self.version else {}
+        for middleware in self.server.middleware:
+            if isinstance(middleware, AuthMiddleware):
+                message = _PARAMS[self.method].model_validate({name_field(self.method): self.name, "_meta": meta})
+                async with FastMCPContext(fastmcp=self.server) as context:
+                    passing = MiddlewareContext(message=message, method=self.method, fastmcp_context=context)
+                    await middleware(passing, arrive)
+        while isinstance(component, TransformedTool):
+            component = component.parent_tool
+        if name := self._name_in_mounted_server(component):
+            await _Target(component._server, self.method, name, component.version).authorize()
+
+    def _name_in_mounted_server(self, component: object) -> str | None:
+        if isinstance(component, (mounts.FastMCPProviderTool, mounts.FastMCPProviderPrompt)):
+            return component._original_name
+        if isinstance(component, mounts.FastMCPProviderResource):
+            return component._original_uri
+        if isinstance(component, mounts.FastMCPProviderResourceTemplate):
+            return forward_uri(component._original_uri_template or "", component.matches(self.name) or {}, self.name)
+        return None
+
+
+class _FastMCPHost(RequestHost):
+    def __init__(self, middleware: Middleware, ctx: Context, target: _Target) -> None:
+        super().__init__(middleware, ctx)
+        self._target = target
+
     async def admit(self, call: Call) -> None:
         try:
-            if await self.component() is None:
-                raise AuthorizationError
-            for middleware in self.middleware.server.middleware:
-                if isinstance(middleware, AuthMiddleware):
-                    await self._pass_through(middleware)
+            await self._target.authorize()
         except AuthorizationError:
             raise Refused("forbidden", "It is not permitted, or there is nothing of that name.") from None
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
-        tool = await self.component()
+        tool = await self._target.find()
         return definition(tool) if tool else None
 
     def leave(self, reply: Json, cause: Exception | None) -> object:
         if cause is None:
             return super().leave(reply, cause)
         raise FastMCPError("The flow ended without a result.", log_level=logging.DEBUG) from None
-
-    async def _pass_through(self, middleware: AuthMiddleware) -> None:
-        async def arrive(context: Any) -> None:
-            """Getting here is the whole test."""
-
-        sent = self._sent
-        message = _PARAMS[sent.method].model_validate({name_field(sent.method): sent.name, "_meta": sent.meta})
-        async with FastMCPContext(fastmcp=self.middleware.server) as context:
-            await middleware(MiddlewareContext(message=message, method=sent.method, fastmcp_context=context), arrive)

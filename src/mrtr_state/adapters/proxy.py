@@ -8,13 +8,13 @@ import socket
 import sys
 from typing import Any
 
-from .. import outcomes
+from .. import jsontext, outcomes
 from ..errors import Refused
 from ..guard import DRAIN_SECONDS, Guard
 from ..telemetry import log
 from .asgi import GuardMiddleware
 from .asgi.events import Broken
-from .asgi.http import Headers, Receive, Scope, Send, json_response, read_body, rejection, without
+from .asgi.http import Headers, Receive, Response, Scope, Send, json_response, read_body, rejection, without
 from .params import read_headers
 
 try:
@@ -68,6 +68,10 @@ def serve(upstream: str, guard: Guard, *, host: str, port: int, **options: Any) 
 def _end_to_end(headers: Headers) -> Headers:
     named = read_headers(headers).get("connection", "").lower().encode("latin-1").split(b",")
     return without(headers, (*_HOP_BY_HOP, *(name.strip() for name in named)))
+
+
+def _failure(status: int, text: str, request: bytes) -> Response:
+    return rejection(status, text, outcomes.INTERNAL_ERROR, jsontext.loads(request or b"{}").get("id"))
 
 
 class Proxy:
@@ -127,6 +131,7 @@ class Forwarder:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)
         body = await read_body(receive)
+        body = body if scope["method"] == "POST" else b""  # Only a POST's body was judged.
         listens = scope["method"] == "GET" or (b"mcp-method", b"subscriptions/listen") in scope["headers"]
         forwarding = asyncio.ensure_future(self._forward(scope, body, send, listens=listens))
         client_gone = asyncio.ensure_future(receive())
@@ -156,12 +161,12 @@ class Forwarder:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             log.error("The upstream cannot be reached: %s.", type(error).__name__)
             text = "The server behind the proxy cannot be reached. Nothing ran: send the same request again."
-            raise rejection(502, text, outcomes.INTERNAL_ERROR) from None
+            raise _failure(502, text, body) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             log.error("The upstream did not answer: %s.", type(error).__name__)
             text = "The server behind the proxy did not answer. It may have acted on the request."
             status = 504 if isinstance(error, TimeoutError) else 502
-            return await rejection(status, text, outcomes.INTERNAL_ERROR).send(send)
+            return await _failure(status, text, body).send(send)
 
         async with response:
             # A Location would send the client around the proxy.

@@ -41,7 +41,7 @@ class Exchange:
         """
         self._id = message["id"]
         scope = {**scope, "headers": without(scope["headers"], (b"accept-encoding",))}
-        scope, receive = with_body(scope, jsontext.dumps(message), client or self._hang_up)
+        scope, receive = with_body(scope, jsontext.dumps(message), lambda: self._hang_up(client))
         context = contextvars.copy_context()
         context.run(current_turn.set, None)  # An @interactive handler in the app has no way to reach this leg.
         task = context.run(self._tasks.start, self._run(scope, receive))
@@ -58,8 +58,11 @@ class Exchange:
                 timer = asyncio.get_running_loop().call_later(_LINGER, self._hung_up.set)
                 task.add_done_callback(lambda _: timer.cancel())
 
-    async def _hang_up(self) -> Message:
-        await self._hung_up.wait()
+    async def _hang_up(self, client: Receive | None) -> Message:
+        if client:
+            await client()
+        if not client or self._outcome.done():
+            await self._hung_up.wait()
         return {"type": "http.disconnect"}
 
     async def _run(self, scope: Scope, receive: Receive) -> None:

@@ -1,0 +1,53 @@
+"""What the middleware does that the proxy's tests do not reach."""
+
+import httpx2
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from examples.rig.wire import request
+from mrtr_state import Guard, Policy
+from mrtr_state.adapters.asgi import GuardMiddleware
+from mrtr_state.adapters.asgi.events import EventReader, event
+from tests.servers.teller import low_level
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({}, "who is calling"),
+        ({"anonymous": True, "principal_header": "x-user"}, "who is calling"),
+        ({"principal_header": "X-User: alice"}, "name alone"),
+        ({"anonymous": True, "guard": Guard()}, "audience"),
+        ({"anonymous": True, "allowed_hosts": ["*"]}, "one name"),
+        ({"anonymous": True, "allowed_hosts": "example.com"}, "lists"),
+        ({"anonymous": True, "allowed_origins": ["example.com"]}, "scheme and host"),
+    ],
+)
+def test_configuration_fails_at_start(options, fix):
+    with pytest.raises((ValueError, TypeError), match=fix):
+        GuardMiddleware(None, **{"guard": Guard(audience="desk")} | options)
+
+
+@pytest.mark.parametrize(("path", "status"), [("/mcp", 200), (" MCP/ ", 200), ("/elsewhere", 404)])
+async def test_a_wrong_path_does_not_leave_the_endpoint_open_and_a_wrong_policy_is_reported(path, status, caplog):
+    app = low_level().streamable_http_app()
+    guard = Guard(audience="desk", principal=lambda call: "ann", policies={"atc": Policy()})
+    transport = httpx2.ASGITransport(GuardMiddleware(app, guard, path=path))
+    body, headers = request("tools/call", {"name": "act", "arguments": {"tag": "x"}}, None)
+    async with app.router.lifespan_context(app), httpx2.AsyncClient(transport=transport) as http:
+        response = await http.post("http://127.0.0.1:1/mcp", json=body, headers=headers)
+    assert (response.status_code, "plain x" in response.text) == (status, False)
+    assert ("'atc' applies to nothing" in caplog.text) is (status == 200)
+
+
+@given(
+    st.lists(st.binary().filter(lambda data: b"\r" not in data)),
+    st.sampled_from([b"\n", b"\r", b"\r\n"]),
+    st.integers(1, 9),
+    st.sampled_from([b"", b"\xef\xbb\xbf"]),
+)
+def test_events_come_back_whatever_the_line_ends_and_the_chunks(datas, line_end, size, mark):
+    text = mark + b"".join(event(data).removeprefix(b"event: message\n") for data in datas).replace(b"\n", line_end)
+    reader = EventReader()
+    assert [data for at in range(0, len(text), size) for data in reader.feed(text[at : at + size])] == datas

@@ -1,0 +1,120 @@
+"""What is particular to FastMCP."""
+
+import pytest
+from fastmcp import FastMCP
+from fastmcp.server.middleware import AuthMiddleware
+from fastmcp.server.providers.addressing import hashed_backend_name
+from mcp import Client, MCPError
+
+from examples.rig.wire import accept
+from mrtr_state import Flow, Guard, Policy, interactive, protect
+from tests.clients import User
+from tests.desk import KEY
+from tests.servers.concierge import concierge
+
+REASON, REPLAYED = "mrtr-state/reason", "mrtr-state/replayed"
+
+
+async def test_protecting_the_root_covers_mounted_servers():
+    root, effects = FastMCP("root"), []
+    root.mount(concierge(FastMCP("child"), effects), namespace="desk")
+    protect(root)
+    async with Client(root._mcp_server, elicitation_callback=User({"room": "atlantis"}, {"room": "cinder"})) as client:
+        replies = [await client.call_tool("desk_book", {"tags": [], "idempotency_key": "k"}) for _ in range(2)]
+    assert (replies[1].meta[REPLAYED], effects) == (True, ["cinder"])
+
+
+@pytest.mark.parametrize("where", ["tool", "mounted tool", "middleware", "mounted middleware"])
+async def test_a_revoked_caller_gets_no_replay_and_a_denial_is_not_replayed(where):
+    allowed, effects = [False], []
+
+    def check(context):
+        return allowed[0]
+
+    server = owner = FastMCP("desk", middleware=[AuthMiddleware(auth=check)] if "middleware" in where else [])
+    if "mounted" in where:
+        (server := FastMCP("root")).mount(owner)
+
+    @owner.tool(auth=check if "tool" in where else None)
+    def pay() -> str:
+        effects.append("pay")
+        return "secret receipt"
+
+    protect(server)
+    async with Client(server._mcp_server) as client:
+        reasons = []
+        for allowed[0] in (False, True, False, True):
+            reasons.append((await client.call_tool("pay", {"idempotency_key": "k"})).meta.get(REASON))
+    assert (reasons, effects) == (["forbidden", None, "forbidden", None], ["pay"])
+
+
+async def test_a_token_is_bound_to_the_tools_version():
+    protect(server := FastMCP("desk"))
+    for version in ("1", "2"):
+
+        @server.tool(version=version)
+        @interactive
+        async def pay(flow: Flow) -> None:
+            await flow.confirm("sure", "Pay?")
+
+    async with Client(server._mcp_server, elicitation_callback=User()) as client:
+        one, two = ({"fastmcp": {"version": version}} for version in ("1", "2"))
+        asked = await client.session.call_tool("pay", {}, meta=one, allow_input_required=True)
+        leg = {"request_state": asked.request_state, "input_responses": {"sure": accept(sure=True)}}
+        with pytest.raises(MCPError, match="Invalid or expired"):
+            await client.call_tool("pay", {}, meta=two, **leg)
+        assert not (await client.call_tool("pay", {}, meta=one, **leg)).is_error
+
+
+async def test_a_hashed_alias_does_not_escape_the_tools_policy():
+    from fastmcp.apps import FastMCPApp
+
+    server, app, effects = FastMCP("desk"), FastMCPApp("shop"), []
+
+    @app.tool(model=True)
+    def pay() -> None:
+        effects.append("pay")
+
+    server.add_provider(app)
+    protect(server, Guard(policies={"pay": Policy(require_key=True)}))
+    alias = hashed_backend_name("shop", "pay")
+    async with Client(server._mcp_server) as client:
+        assert (await client.call_tool(alias, {})).meta[REASON] == "key_required"
+        assert not (await client.call_tool(alias, {"idempotency_key": "k"})).is_error
+        await client.call_tool("pay", {"idempotency_key": "k"})
+    assert effects == ["pay"]
+
+
+def test_a_random_name_is_no_audience_and_a_missing_hook_fails_at_start(tmp_path):
+    with pytest.raises(ValueError, match="Give the server a name"):
+        protect(FastMCP(), Guard(keys=KEY, store=f"sqlite:///{tmp_path}/state.db"))
+    server = FastMCP("desk")
+    server._mcp_server = None
+    with pytest.raises(RuntimeError, match="has no"):
+        protect(server)
+
+
+@pytest.mark.parametrize("kind", ["renamed tool", "prompt", "template", "resource"])
+async def test_the_auth_middleware_of_a_server_mounted_two_deep_guards_every_replay(kind):
+    allowed = [True]
+    child = concierge(FastMCP("child", middleware=[AuthMiddleware(auth=lambda context: allowed[0])]), [])
+    child.resource("room://all")(lambda: "secret")
+    (middle := FastMCP("middle")).mount(child, namespace="a")
+    (root := FastMCP("root")).mount(middle, namespace="b", tool_names={"a_book": "reserve"})
+    protect(root, Guard(policy=Policy(idempotency_key=lambda call: "k")))
+    async with Client(root._mcp_server, elicitation_callback=User({"room": "cinder", "word": "Hi"})) as client:
+
+        async def send():
+            if kind == "renamed tool":
+                return await client.call_tool("b_reserve", {"tags": []})
+            if kind == "prompt":
+                return await client.get_prompt("b_a_greet", {"name": "Ann"})
+            return await client.read_resource(f"room://b/a/{2 if kind == 'template' else 'all'}")
+
+        assert [(await send()).meta.get(REPLAYED) for _ in range(2)] == [None, True]
+        allowed[0] = False
+        try:
+            reason = (await send()).meta[REASON]
+        except MCPError as error:
+            reason = error.data["reason"]
+        assert reason == "forbidden"

@@ -1,0 +1,33 @@
+from examples.checkout import payments
+from examples.checkout.server import shop
+from tests.clients import User, python_client
+
+POST, YES = {"shipping": "post"}, {"price": True}
+
+
+async def test_only_the_price_that_the_user_approved_is_charged_and_a_decline_releases(two_workers, wire):
+    async def yes_while_the_price_rises(params):
+        shop.run("UPDATE prices SET cents = cents + 1000")
+        return YES
+
+    async def approve(params):
+        (await wire.http.post(params.url)).raise_for_status()
+        return {}
+
+    async def approve_while_the_price_rises(params):
+        await yes_while_the_price_rises(params)
+        return await approve(params)
+
+    user = User(POST, yes_while_the_price_rises, YES, approve_while_the_price_rises, YES, approve, POST, YES, None)
+    urls = two_workers("examples.checkout.server")
+    async with python_client(*urls, bearer=None, elicitation_callback=user) as client:
+        for _ in range(2):
+            bought = await client.call_tool("checkout", {"item": "lamp", "idempotency_key": "first"})
+            assert bought.content[0].text == "Charged $63.00."
+        declined = await client.call_tool("checkout", {"item": "lamp"})
+        unknown = await client.call_tool("checkout", {"item": "moon"})
+    assert [message[4:10] for message in user.asked[:6] if message.startswith("Pay")] == ["$43.00", "$53.00", "$63.00"]
+    assert "Steps that ran: 'hold', 'release'" in declined.content[0].text
+    assert (unknown.is_error, unknown.content[0].text) == (True, "There is no such item.")
+    assert payments.db.run("SELECT cents FROM charges") == [(6300,)]
+    assert payments.db.run("SELECT status FROM holds ORDER BY rowid") == [("captured",), ("released",)]
