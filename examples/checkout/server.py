@@ -1,15 +1,16 @@
 """A checkout in five steps, which cannot charge what the user did not approve."""
 
+import os
+
 from mcp.server import MCPServer
-from starlette.requests import Request
-from starlette.responses import HTMLResponse
 
 from examples.rig.database import Database
-from examples.rig.serving import port, serve
+from examples.rig.serving import serve
 from mrtr_state import Flow, NoEffect, interactive, protect
 
 from . import payments
 
+BANK = os.environ.get("EXAMPLE_BANK", "http://127.0.0.1:8900")
 SHIPPING = {"post": "By post, in five days", "courier": "By courier, tomorrow"}
 SHIPPING_CENTS = {"post": 300, "courier": 1200}
 
@@ -33,23 +34,13 @@ async def checkout(flow: Flow, item: str, idempotency_key: str | None = None) ->
     try:
         cents = prices[0][0] + SHIPPING_CENTS[shipping]  # Read anew on each leg: a new price is a new question.
         await flow.confirm("price", f"Pay ${cents / 100:.2f} for the {item}?")
-        url = f"http://127.0.0.1:{port()}/bank/{hold}/{cents}"
+        url = f"{BANK}/{hold}/{cents}"
         await flow.visit("approval", "Approve the payment.", url, done=lambda: payments.is_approved(hold, cents))
         charged = await flow.step("capture", payments.capture, hold, cents, key=flow.idempotency_key("capture"))
     except Exception:  # Not `finally`, which also runs when a leg ends in a question.
         await flow.step("release", payments.release, hold)
         raise
     return f"Charged ${charged / 100:.2f}."
-
-
-@server.custom_route("/bank/{hold}/{cents:int}", methods=["GET", "POST"])
-async def bank(request: Request) -> HTMLResponse:
-    """The stand-in's approval page. A real one makes the user sign in."""
-    hold, cents = request.path_params["hold"], request.path_params["cents"]
-    if request.method == "GET":
-        return HTMLResponse(f"<form method=post><button>Approve ${cents / 100:.2f}</button></form>")
-    payments.approve(hold, cents)
-    return HTMLResponse("Approved.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,18 @@
+import pytest
+
 from examples.checkout import payments
 from examples.checkout.server import shop
+from examples.rig.processes import python
 from tests.clients import User, python_client
 
 POST, YES = {"shipping": "post"}, {"price": True}
+
+
+@pytest.fixture(autouse=True)
+def bank(monkeypatch, clean_environment):
+    with python("examples.checkout.bank") as bank:
+        monkeypatch.setenv("EXAMPLE_BANK", f"http://127.0.0.1:{bank.ready().port}")
+        yield
 
 
 async def test_only_the_price_that_the_user_approved_is_charged_and_a_decline_releases(two_workers, wire):

@@ -1,0 +1,100 @@
+"""Whole flows over HTTP, against real server processes."""
+
+import asyncio
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import redis
+
+from examples.rig import processes
+from examples.rig.wire import Wire, accept
+
+from .timing import race, table
+
+ARGUMENTS, ANSWERS = {"date": "2027-01-01", "attendees": 6}, {"room": accept(room="cinder")}
+
+
+@contextmanager
+def stores() -> Iterator[tuple[dict[str, str], redis.Redis]]:
+    """The URL of each kind of store, and a client for the Redis."""
+    with tempfile.TemporaryDirectory() as folder, processes.redis(Path(folder)) as server:
+        url = f"redis://127.0.0.1:{server.ready().port}"
+        yield {"memory": "memory://", "Redis": url, "SQLite": f"sqlite:///{folder}/state.db"}, redis.from_url(url)
+
+
+def scripts_run(admin: redis.Redis) -> int:
+    """The store's trips so far, as Redis counted them."""
+    counts = [each for name, each in admin.info("commandstats").items() if name.startswith("cmdstat_eval")]
+    return sum(each["calls"] - each["failed_calls"] for each in counts)
+
+
+async def flow(wire: Wire, url: str) -> None:
+    asked = await wire.call(url, "book", ARGUMENTS)
+    assert (await wire.call(url, "book", ARGUMENTS, asked.token, ANSWERS)).text == "Booked."
+
+
+async def plain(wire: Wire, url: str) -> None:
+    assert (await wire.call(url, "look", ARGUMENTS)).text == "Free."
+
+
+async def load(wire: Wire, url: str, clients: int, total: int) -> str:
+    times, left = [], iter(range(total))
+
+    async def client() -> None:
+        for _ in left:
+            start = time.perf_counter()
+            await flow(wire, url)
+            times.append(time.perf_counter() - start)
+
+    start = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return f"{total / (time.perf_counter() - start):.0f}/s, {statistics.quantiles(times, n=100)[98] * 1000:.1f} ms"
+
+
+def start_servers(stack: ExitStack, store_urls: dict[str, str]) -> dict[str, str]:
+    def start(module: str, *arguments: str, store: str = "") -> str:
+        env = {"MRTR_STATE_KEYS": os.urandom(32).hex(), "MRTR_STATE_STORE": store_urls[store]} if store else {}
+        return stack.enter_context(processes.python(module, *arguments, env=env)).ready().url
+
+    urls = {name: start("benchmarks.server") for name in ("bare SDK", "bare SDK, again")}
+    urls |= {store: start("benchmarks.server", "sealed", store=store) for store in store_urls}
+    urls["Redis, opaque"] = start("benchmarks.server", "opaque", store="Redis")
+    for store in ("memory", "Redis"):
+        options = ("proxy", urls["bare SDK"], "--audience", "bench", "--anonymous")
+        urls[f"proxy, {store}"] = start("mrtr_state", *options, store=store)
+    return urls
+
+
+async def run(quick: bool) -> dict[str, float]:
+    """Returns each set-up's time for a flow, as a multiple of the bare server's."""
+    with stores() as (store_urls, admin), ExitStack() as stack:
+        urls = start_servers(stack, store_urls)
+        async with Wire(None) as wire:
+            trips = []
+            for work, name in [(plain, "Redis"), (flow, "Redis"), (flow, "Redis, opaque"), (flow, "proxy, Redis")]:
+                before = scripts_run(admin)
+                await work(wire, urls[name])
+                trips.append(scripts_run(admin) - before)
+            table("Store trips", ["plain call", "flow", "flow, opaque", "flow, proxy"], [trips])
+            assert trips == [0, 3, 4, 3]
+
+            races = [
+                await race({n: partial(work, wire, u) for n, u in urls.items()}, rounds=2 if quick else 400, repeats=8)
+                for work in (flow, plain)
+            ]
+            rows = [[n, *(f"{r.microseconds(n):.0f} µs ({r.ratio(n, 'bare SDK'):.3f})" for r in races)] for n in urls]
+            table("Time, and its multiple of the bare server's", ["server", "two-leg flow", "plain call"], rows)
+
+            loads: dict[str, list[str]] = {name: [] for name in ("bare SDK", *store_urls, "proxy, Redis")}
+            for clients in (1, 16, 256):
+                for name, row in loads.items():
+                    row.append(await load(wire, urls[name], clients, max(clients, 16) if quick else 3000))
+            rows = [[name, *row] for name, row in loads.items()]
+            table("Flows a second, and p99, by concurrent flows", ["server", "1", "16", "256"], rows)
+    return {name: races[0].ratio(name, "bare SDK") for name in urls}
