@@ -6,16 +6,18 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import redis
+from mcp import Client
+from mcp_types import ElicitResult
 
 from examples.rig import processes
 from examples.rig.wire import Wire, accept
 
-from .timing import race, table
+from .timing import Race, race, table
 
 ARGUMENTS, ANSWERS = {"date": "2027-01-01", "attendees": 6}, {"room": accept(room="cinder")}
 
@@ -57,6 +59,25 @@ async def load(wire: Wire, url: str, clients: int, total: int) -> str:
     return f"{total / (time.perf_counter() - start):.0f}/s, {statistics.quantiles(times, n=100)[98] * 1000:.1f} ms"
 
 
+async def cinder(context: object, params: object) -> ElicitResult:
+    return ElicitResult(action="accept", content={"room": "cinder"})
+
+
+async def call(client: Client, tool: str) -> None:
+    assert not (await client.call_tool(tool, ARGUMENTS)).is_error
+
+
+async def compare(wire: Wire, urls: dict[str, str], rounds: int) -> list[Race]:
+    """A flow and a plain call with the official client, then with one that spends almost no time of its own."""
+    async with AsyncExitStack() as stack:
+        clients = {
+            n: await stack.enter_async_context(Client(url, elicitation_callback=cinder)) for n, url in urls.items()
+        }
+        fields = [{name: partial(call, client, tool) for name, client in clients.items()} for tool in ("book", "look")]
+        fields += [{name: partial(work, wire, url) for name, url in urls.items()} for work in (flow, plain)]
+        return [await race(field, rounds=rounds, repeats=20) for field in fields]
+
+
 def start_servers(stack: ExitStack, store_urls: dict[str, str]) -> dict[str, str]:
     def start(module: str, *arguments: str, store: str = "") -> str:
         env = {"MRTR_STATE_KEYS": os.urandom(32).hex(), "MRTR_STATE_STORE": store_urls[store]} if store else {}
@@ -84,12 +105,10 @@ async def run(quick: bool) -> dict[str, float]:
             table("Store trips", ["plain call", "flow", "flow, opaque", "flow, proxy"], [trips])
             assert trips == [0, 3, 4, 3]
 
-            races = [
-                await race({n: partial(work, wire, u) for n, u in urls.items()}, rounds=2 if quick else 400, repeats=8)
-                for work in (flow, plain)
-            ]
-            rows = [[n, *(f"{r.microseconds(n):.0f} µs ({r.ratio(n, 'bare SDK'):.3f})" for r in races)] for n in urls]
-            table("Time, and its multiple of the bare server's", ["server", "two-leg flow", "plain call"], rows)
+            races = await compare(wire, urls, rounds=2 if quick else 150)
+            rows = [[n, *(f"{r.microseconds(n):.0f} µs ({r.ratio(n, 'bare SDK'):.2f})" for r in races)] for n in urls]
+            header = ["server", "flow, official client", "plain call", "flow, minimal client", "plain call"]
+            table("Time, and its multiple of the bare server's", header, rows)
 
             loads: dict[str, list[str]] = {name: [] for name in ("bare SDK", *store_urls, "proxy, Redis")}
             for clients in (1, 16, 256):

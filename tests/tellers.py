@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from contextlib import ExitStack
 
 from examples.rig import processes
@@ -49,6 +50,9 @@ class Tellers(ExitStack):
     def effects(self, tag):
         lines = (line.split() for line in self._file.read_text().splitlines())
         return [int(count) for each, count in lines if each == tag]
+
+    def effects_by_tag(self):
+        return Counter(self._file.read_text().split()[::2])
 
     def flow(self, wire, tag, **arguments):
         return Flow(self, wire, {"tag": tag, **arguments})

@@ -25,6 +25,10 @@ def digest(*values: object) -> bytes:
     return sha256(canonical(*values)).digest()
 
 
+def too_deep() -> Refused:
+    return Refused("too_large", f"Values may be nested {NESTING} levels deep.")
+
+
 def _normal(value: Any, room: int) -> object:
     if isinstance(value, str):
         return value.encode("utf-8", "surrogatepass")
@@ -37,7 +41,7 @@ def _normal(value: Any, room: int) -> object:
             return Ext(2, value.text.encode())
         return _normal(int(value), room) if value.is_integer() else float(value)
     if not room:
-        raise Refused("too_large", f"Values may be nested {NESTING} levels deep.")
+        raise too_deep()
     if isinstance(value, (dict, Mapping)):
         # Unbound, `str.encode` raises TypeError for a key that is no string.
         return {str.encode(key, "utf-8", "surrogatepass"): _normal(value[key], room - 1) for key in sorted(value)}

@@ -39,7 +39,7 @@ def _spell(value: object) -> msgspec.Raw:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_spell).encode
-_decode = json.JSONDecoder(parse_float=number).decode
+_decode = msgspec.json.Decoder(float_hook=number).decode
 
 
 def dumps(value: object) -> bytes:
@@ -50,4 +50,7 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    return _decode(data.decode())
+    try:
+        return _decode(data)
+    except msgspec.DecodeError:  # It takes no escape of a lone surrogate.
+        return json.loads(data.decode(), parse_float=number)

@@ -8,12 +8,14 @@ Nothing before the claim writes to the store, so a forged, foreign or unauthoriz
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from . import idempotency, outcomes
 from .bridge import Bridge
 from .call import Call, changed
 from .callbacks import settled
+from .canonical import too_deep
 from .claims import Claim
 from .errors import InvalidState, NoEffect, NotRun, Refused
 from .host import Handler, Host, Turn, current_turn
@@ -26,6 +28,8 @@ from .settings import Settings
 from .telemetry import Observation, log, method_label
 from .tokens import Binding, bind, decode_state, expiry, has_passed
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 
 class Leg:
     _policy: Policy
@@ -37,7 +41,8 @@ class Leg:
     def __init__(self, settings: Settings, call: Call, handler: Handler, host: Host) -> None:
         self._settings, self._handler, self._host = settings, handler, host
         self._token, self._answers = call.token, call.answers
-        self._call = changed(call, token=None, answers=None, state=None)
+        bare = call.token is None and call.answers is None and call.state is None
+        self._call = call if bare else changed(call, token=None, answers=None, state=None)
         if host.send:
             self._bridge = Bridge(host.send, self._readmit, settings)
 
@@ -72,26 +77,20 @@ class Leg:
         ledger = self._settings.ledger
         if ledger and self._single_use and (key := await self._key()):
             flow = idempotency.flow_id(self._settings.audience[0], self._call, key)
-            attempt = Attempt(flow, self._bind(), self._policy.retain, self._policy.rerun_after_crash)
+            attempt = Attempt(flow, self._bind(self._call), self._policy.retain, self._policy.rerun_after_crash)
             await self._host.admit(self._call)
             return await ledger.tasks.outlive(self._enter(ledger, attempt, None))
 
-        # Bound now, because the handler may change its arguments. The limits count only if it asks.
-        binding: Binding | Refused
-        try:
-            binding = self._bind()
-        except Refused as refused:
-            binding = refused
+        binding = self._bind_later()
         ending = await self._turn(self._call, None)
         if ending.continuation is None:
             self._in_flow = ending.guarded
             return ending.reply
-        if isinstance(binding, Refused):
-            raise binding
         if not (ledger and self._single_use):
-            return self._reusable(binding, ending)
+            return self._reusable(binding(), ending)
+        bound = binding()
         try:
-            return await ledger.begin(binding, ending.continuation, ending.reply)
+            return await ledger.begin(bound, ending.continuation, ending.reply)
         except Refused:
             if ending.acted:
                 raise Refused("outcome_unknown", "It began, and could not be recorded.") from None
@@ -100,7 +99,7 @@ class Leg:
     async def _later(self) -> Json:
         answered = answers_digest(self._answers)
         await self._identify()
-        token, seen = await self._settings.tokens.open(self._token, self._bind())
+        token, seen = await self._settings.tokens.open(self._token, self._bind(self._call))
         ledger = self._settings.ledger
         if token.flow and not ledger:
             raise InvalidState("single-use, and this worker has no store")
@@ -123,7 +122,7 @@ class Leg:
     async def _identify(self) -> None:
         if self._settings.principal:
             self._call = changed(self._call, principal=await settled(self._settings.principal(self._call)))
-        if not isinstance(self._call.principal, str | None):
+        if not (self._call.principal is None or isinstance(self._call.principal, str)):
             raise TypeError(f"A principal must be a string or None, not {type(self._call.principal).__name__}.")
         self._policy = self._settings.policy_for(self._call)
         self._single_use = self._policy.single_use and self._settings.ledger is not None
@@ -132,12 +131,26 @@ class Leg:
         if self._settings.authorize and not await settled(self._settings.authorize(self._call)):
             raise Refused("forbidden")
 
-    def _bind(self) -> Binding:
-        return bind(self._settings.audience[1], idempotency.as_bound(self._call))
+    def _bind(self, call: Call) -> Binding:
+        return bind(self._settings.audience[1], idempotency.as_bound(call))
+
+    def _bind_later(self) -> Callable[[], Binding]:
+        """For a call that may never ask. The handler can change its arguments, and limits count only if it asks."""
+        arguments = dict(self._call.arguments)
+        if _SCALARS.issuperset(map(type, arguments.values())):
+            return lambda: self._bind(changed(self._call, arguments=arguments))
+        try:
+            binding = self._bind(self._call)
+        except Refused:
+            return _too_deep
+        return lambda: binding
 
     async def _key(self) -> str | None:
         policy = self._policy
-        found = await settled(policy.idempotency_key(self._call)) if policy.idempotency_key else None
+        found = policy.idempotency_key(self._call) if policy.idempotency_key else None
+        if found is None and not policy.require_key:
+            return None
+        found = await settled(found)
         if found is not None and policy.idempotency_key is key_argument:
             await self._find_tool()
             read_only = ((self._call.tool or {}).get("annotations") or {}).get("readOnlyHint") is True
@@ -211,6 +224,10 @@ class Leg:
         await self._host.admit(self._call)
         await self._find_tool()
         return self._call
+
+
+def _too_deep() -> Binding:
+    raise too_deep()
 
 
 def _reply_for(call: Call, error: Exception) -> Json:

@@ -81,7 +81,8 @@ class Settings:
     @property
     def audience(self) -> tuple[str, bytes]:
         """The name and its digest."""
-        self.name_audience(None)
+        if not self._audience:
+            self.name_audience(None)
         assert self._audience
         return self._audience
 

@@ -25,8 +25,10 @@ class Tasks:
         A transport cancels when its client hangs up, but a handler stopped halfway is the very case that a resend
         must survive. This takes a task: anyio's shields do not stop `Task.cancel()`.
         """
+        ended = asyncio.get_running_loop().create_future()
         task = self.start(work)
-        await asyncio.wait([task])
+        task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+        await ended
         return task.result()
 
     async def drain(self, seconds: float) -> None:

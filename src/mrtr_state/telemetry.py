@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import lru_cache
 
 from opentelemetry import metrics, trace
 
@@ -13,6 +15,7 @@ log = logging.getLogger("mrtr_state")
 OTHER = "_OTHER"
 _METHODS = frozenset({*ASKING_METHODS, "once"})
 _VERSIONS = frozenset({"2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", MODERN})
+_LABELS = ("mcp.method.name", "mcp.protocol.version", "mrtr_state.name", "mrtr_state.outcome", "mrtr_state.replayed")
 
 _tracer = trace.get_tracer("mrtr_state")
 _meter = metrics.get_meter("mrtr_state")
@@ -45,16 +48,19 @@ class Observation:
     def end(self, method: str, name: str, version: str) -> None:
         """`name` must be one that the server defined, or `OTHER`."""
         _current.reset(self._reset)
-        labels: dict[str, str | bool] = {
-            "mcp.method.name": method_label(method),
-            "mcp.protocol.version": version if version in _VERSIONS else OTHER,
-            "mrtr_state.name": name,
-            "mrtr_state.outcome": self.outcome,
-            "mrtr_state.replayed": self.replayed,
-        }
+        labels = _labels(
+            method_label(method), version if version in _VERSIONS else OTHER, name, self.outcome, self.replayed
+        )
         _legs.add(1, labels)
         if self.store_time:
             _store_time.add(self.store_time, labels)
-        attributes = {**labels, "mrtr_state.store.time": self.store_time}
-        _tracer.start_span("mrtr_state.leg", attributes=attributes, start_time=self._start).end()
-        log.debug("leg: %s", attributes)
+        span = _tracer.start_span("mrtr_state.leg", attributes=labels, start_time=self._start)
+        if span.is_recording():
+            span.set_attribute("mrtr_state.store.time", self.store_time)
+            span.end()
+        log.debug("leg: %s, %.6f s in the store", labels, self.store_time)
+
+
+@lru_cache(maxsize=1024)
+def _labels(*values: str | bool) -> Mapping[str, str | bool]:
+    return dict(zip(_LABELS, values, strict=True))

@@ -135,11 +135,12 @@ def app(kind, guard):
     return server.http_app()
 
 
-def policy(call):
-    return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"))
-
-
 if __name__ == "__main__":
     options = json.loads(os.environ.get("TELLER_GUARD", "{}"))
+    retain = options.pop("retain", 600)
+
+    def policy(call):
+        return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"), retain=retain)
+
     guard = Guard.from_env(audience="teller", policy=policy, **options)
     uvicorn.run(app(sys.argv[1], guard), port=port(), log_level="warning")

@@ -24,7 +24,7 @@ from ..host import Host
 from ..jsontext import Json
 from ..leg import Leg
 from ..telemetry import log
-from .params import listed, read_call, read_headers, write_params
+from .params import LazyHeaders, listed, read_call, write_params
 
 Context = ServerRequestContext[Any, Any]
 
@@ -86,7 +86,7 @@ class Middleware:
         fields: Json = {"protocol_version": ctx.protocol_version}
         if ctx.request is not None:
             self.settings.serving_http()
-            fields["headers"] = read_headers(ctx.request.scope["headers"])
+            fields["headers"] = LazyHeaders(ctx.request.scope["headers"])
         if ctx.protocol_version < MODERN:
             fields["capabilities"] = _wire(ctx.session.client_capabilities)
         token = self.access_token()
