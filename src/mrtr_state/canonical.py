@@ -32,19 +32,19 @@ def too_deep() -> Refused:
 def _normal(value: Any, room: int) -> object:
     if isinstance(value, str):
         return value.encode("utf-8", "surrogatepass")
-    if value is None or value is True or value is False:
-        return value
     if isinstance(value, int):
-        return int(value) if -(2**63) <= value < 2**64 else Ext(1, b"%x" % value)
+        return value if -(2**63) <= value < 2**64 else Ext(1, b"%x" % value)
+    if value is None:
+        return None
     if isinstance(value, float):
         if isinstance(value, Number) and value.is_rounded():
             return Ext(2, value.text.encode())
         return _normal(int(value), room) if value.is_integer() else float(value)
     if not room:
         raise too_deep()
+    if isinstance(value, (list, tuple)):
+        return [_normal(item, room - 1) for item in value]
     if isinstance(value, (dict, Mapping)):
         # Unbound, `str.encode` raises TypeError for a key that is no string.
         return {str.encode(key, "utf-8", "surrogatepass"): _normal(value[key], room - 1) for key in sorted(value)}
-    if isinstance(value, (list, tuple)):
-        return [_normal(item, room - 1) for item in value]
     raise TypeError(f"A value of type {type(value).__name__} is not JSON. Pass strings, numbers, lists and dicts.")

@@ -1,6 +1,5 @@
 """Questions on their way out into a continuation, and answers on their way back in."""
 
-from hashlib import sha256
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 from . import jsontext, limits, outcomes
 from .call import Call, changed
 from .callbacks import settled
-from .canonical import canonical
+from .canonical import digest
 from .errors import InvalidAnswer, Refused
 from .host import Turn
 from .jsontext import Json
@@ -57,10 +56,13 @@ def end_of_turn(turn: Turn, reply: Json) -> Ending:
 
 def answers_digest(answers: object) -> bytes:
     """What tells a resend from another answer. Raises `Refused` past a limit."""
-    data = canonical({} if answers is None else answers)
-    if len(data) > limits.ANSWER_BYTES:
-        raise Refused("too_large", "The answers of one leg may take 4 MiB.")
-    return sha256(data).digest()
+    try:  # The encoder measures far faster than the walk to the canonical form could.
+        fits = len(jsontext.dumps(answers)) <= limits.ANSWER_BYTES
+    except (RecursionError, ValueError):
+        fits = False
+    if not fits:
+        raise Refused("too_large", f"The answers of one leg may take 4 MiB, and {limits.NESTING} levels.")
+    return digest({} if answers is None else answers)
 
 
 async def receive_answers(call: Call, policy: Policy, continuation: Continuation, responses: Any) -> Json | Ending:

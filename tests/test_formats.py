@@ -1,0 +1,123 @@
+"""The test vectors of docs/formats.md. They are frozen: every later release must pass them as they are."""
+
+import base64
+import json
+import sqlite3
+from contextlib import closing
+from hashlib import sha256
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import redis
+from cryptography.cobblestone import Cobblestone256Decryptor
+
+from examples.rig.wire import Reply
+from mrtr_state import Call, Guard, InvalidState, Policy, Sealer, jsontext
+from mrtr_state.canonical import canonical
+from mrtr_state.stores import MemoryStore, RedisStore, SQLiteStore
+from tests import frozen
+
+TEXT = (Path(__file__).parent / "vectors/v1.json").read_bytes()
+V1 = json.loads(TEXT)
+
+
+def each(kind):
+    return pytest.mark.parametrize("vector", V1[kind], ids=lambda vector: vector.get("name") or vector["json"])
+
+
+@pytest.fixture(autouse=True)
+def now(monkeypatch):
+    monkeypatch.setattr("mrtr_state.tokens.time", SimpleNamespace(time=lambda: V1["now"]))
+
+
+async def guard_for(vector):
+    clock = [0]
+    store = MemoryStore(clock=lambda: clock[0])
+    for record in vector["records"]:
+        await store.swap(record["id"], None, bytes.fromhex(record["version"]), bytes.fromhex(record["data"]), 600)
+        clock[0] = record["age"]
+    policy = Policy(**vector.get("policy_options", {}))
+    return Guard(keys=V1["key"], store=store, audience=V1["audience"], policy=policy)
+
+
+def test_the_vectors_are_unchanged():
+    assert sha256(TEXT).hexdigest() == "be41d29717630ae1bc3deb3162c22925f26a474a320d5aa1bf9e4f12384315e8"
+
+
+@each("canonical")
+def test_canonical_form(vector):
+    assert canonical(jsontext.loads(vector["json"].encode())).hex() == vector["hex"]
+
+
+@each("sealer")
+def test_sealer_token(vector):
+    try:
+        outcome = {"state": Sealer(V1["key"], audience=V1["audience"]).open(vector["token"], Call(**V1["call"]))}
+    except InvalidState as invalid:
+        outcome = {"fails": invalid.cause}
+    assert outcome.items() <= vector.items()
+
+
+@each("flows")
+async def test_flow(vector):
+    frozen.runs.clear()
+    reply = Reply(await (await guard_for(vector)).handle(Call(**vector["call"]), frozen.handler))
+    assert (reply.reason, reply.replayed) == (vector.get("reason"), vector.get("replayed", False))
+    assert next(iter(reply.questions), None) == vector.get("asks")
+    assert "text" not in vector or reply.text == vector["text"]
+    assert frozen.runs == ["book"] * (vector.get("text", "").startswith("Booked") and not reply.replayed)
+
+
+async def test_once():
+    once = V1["once"]
+    guard = await guard_for(once)
+    assert (
+        await guard.once(once["key"], list, principal=once["principal"], arguments=once["arguments"]) == once["result"]
+    )
+
+
+async def test_the_layout_of_each_store(tmp_path, redis_url):
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
+        db.executescript("\n".join(V1["sqlite"]))
+    redis.from_url(redis_url).set(V1["redis"]["key"], bytes.fromhex(V1["redis"]["hex"]), px=600_000)
+    for store in (SQLiteStore(tmp_path / "state.db"), RedisStore(redis_url)):
+        entry = await store.read("id")
+        assert (entry.version, entry.data) == (b"0123456789abcdef", b"\0data\xff")
+        await store.aclose()
+
+
+def test_the_spec_is_enough_to_read_a_token_and_its_record():
+    """Written from docs/formats.md, with none of the package's code."""
+    key, pack = bytes.fromhex(V1["key"]), msgspec.msgpack.encode
+
+    def decrypt(message, purpose):
+        key_id = sha256(b"mrtr-state key id" + key).digest()
+        assert message[:5] == bytes([1, key_id[0] | 0x80]) + key_id[1:4]
+        cipher = Cobblestone256Decryptor(key, message[:5] + purpose)
+        return msgspec.msgpack.decode(cipher.update(message[5:]) + cipher.finalize())
+
+    def digest(data):
+        return sha256(data).digest()
+
+    request = pack([b"tools/call", b"book", b"", {b"attendees": 6, b"date": b"2027-01-01"}])
+    binding = [digest(b"desk"), digest(b"alice"), digest(request)]
+    message = base64.urlsafe_b64decode(V1["sealer"][0]["token"] + "==")
+    assert decrypt(message, b"mrtr-state sealer") == [1_800_000_600_000, binding, "plain é".encode()]
+
+    (record,), token = V1["flows"][0]["records"], V1["flows"][0]["call"]["token"]
+    flow, ticket, *rest, continuation = decrypt(base64.urlsafe_b64decode(token + "=="), b"mrtr-state token")
+    assert (flow.hex(), digest(ticket)[:16].hex(), rest) == (
+        record["id"],
+        record["version"],
+        [1_800_000_600_000, binding, 0],
+    )
+    assert (continuation[1], list(json.loads(continuation[2])), continuation[3:]) == (
+        b"plain",
+        ["room"],
+        [b"{}", 0, False],
+    )
+    fields = decrypt(bytes.fromhex(record["data"]), b"mrtr-state record " + flow)
+    assert fields == ["open", binding, 0, ticket, 1_800_000_600_000, None, [], b"", None, 0, None]
+    assert digest(pack([b"desk", b"alice", b"tools/call", b"book", b"order-1"])).hex() == V1["flow_id"]["hex"]
