@@ -28,8 +28,9 @@ soak: .venv/bench
 fuzz: .venv/fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
-mutate: .venv/test
-	$(BIN)/python -m tests.mutate $(ARGS)
+mutate: .venv/mutate
+	$(BIN)/mutmut run $(ARGS)
+	$(BIN)/mutmut results
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -37,7 +38,7 @@ mutate: .venv/test
 	$(BIN)/pip install -q -e '.[mcp,proxy]'
 	@touch $@
 
-.venv/test .venv/bench .venv/fuzz .venv/chart: .venv/%: .venv/base
+.venv/test .venv/bench .venv/fuzz .venv/chart .venv/mutate: .venv/%: .venv/base
 	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,proxy]' --group $*
 	@touch $@
 

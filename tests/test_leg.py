@@ -348,3 +348,11 @@ async def test_keys_rotate_in_mid_flow_and_a_retired_key_refuses(desk):
     assert (await desk.leg(**keyed)).reason == "outcome_unknown"
     assert (await desk.leg(token, CINDER, **keyed)).reason in ("outcome_unknown", "invalid_request_state")
     assert desk.effects == ["cinder"]
+
+
+async def test_answers_that_no_encoder_can_measure_are_too_large_and_spend_nothing(desk):
+    token = await desk.token()
+    for value in (nested(100_000), 10**5000):
+        assert (await desk.leg(token, CINDER | {"x": value})).reason == "too_large"
+    await desk.leg(token, CINDER)
+    assert desk.effects == ["cinder"]

@@ -198,3 +198,9 @@ async def test_no_secret_gets_into_the_output_of_a_proxy_whose_store_and_upstrea
             assert [*(reply.status for reply in replies), health.status] == [502, 502, 200, 400, 503]
         assert "AuthenticationError" in server.output()
         assert MARK not in server.output() + str(replies)
+
+
+async def test_even_a_server_that_has_every_tool_makes_a_bounded_number_of_labels(desk, seen):
+    for number in range(1100):
+        await desk.leg(rounds=0, idempotency_key="k", call={"name": str(number), "tool": {"name": str(number)}})
+    assert len({span.attributes["mrtr_state.name"] for span in seen.spans()}) == 1001

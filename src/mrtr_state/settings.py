@@ -81,8 +81,7 @@ class Settings:
     @property
     def audience(self) -> tuple[str, bytes]:
         """The name and its digest."""
-        if not self._audience:
-            self.name_audience(None)
+        self.name_audience(None)
         assert self._audience
         return self._audience
 

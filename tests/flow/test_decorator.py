@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from mcp_types import SamplingMessage, TextContent
 from pydantic import BaseModel
 
 from mrtr_state import Declined, Flow, NoEffect, Refused, interactive
@@ -68,7 +69,8 @@ async def test_run_answers_every_kind_of_question():
         await flow.visit("pay", "Pay.", "https://bank.example.com", done=lambda: True)
         guests = [await flow.ask(key, "Who?", Guest) for key in ("dict", "model", "wire")]
         many = await flow.choose_many("many", "a or b?", ["a", "b"])
-        texts = [(await flow.sample(key, "Hi", max_tokens=1)).text for key in ("text", "result")]
+        messages = {"text": "Hi", "result": [SamplingMessage(role="user", content=TextContent(text="Hi"))]}
+        texts = [(await flow.sample(key, each, max_tokens=1)).text for key, each in messages.items()]
         return [guest.name for guest in guests], many, texts, (await flow.roots("roots")).roots[0].uri
 
     answers = {

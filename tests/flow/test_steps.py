@@ -360,3 +360,16 @@ async def test_a_step_cannot_use_the_flow_and_a_key_is_text(play):
     assert "cannot use the flow" in (await play.start(nest)).text
     with pytest.raises(TypeError, match="must be a string"):
         await play.start(numbered)
+
+
+async def test_a_read_that_fails_has_done_nothing_so_the_flow_may_go_on_asking():
+    def read() -> int:
+        raise TimeoutError
+
+    @interactive
+    async def handler(flow: Flow):
+        with contextlib.suppress(TimeoutError):
+            await flow.remember("price", read)
+        return await flow.choose("size", "Which?", ["s", "l"])
+
+    assert await run(handler, {"size": "l"}) == "l"

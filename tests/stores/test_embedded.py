@@ -36,6 +36,7 @@ async def test_rewriting_an_entry_does_not_grow_the_memory_store():
 
 async def test_the_sqlite_file_is_private_and_swept(tmp_path):
     store = SQLiteStore(tmp_path / "state.db")
+    await store.aclose()
     for number in range(301):
         await store.swap(str(number), None, A, b"x", 0.0001)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("state.db*")} == {0o600}
@@ -118,3 +119,8 @@ def test_spellings_of_a_sqlite_url(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     open_store(url.format(tmp_path))
     assert os.listdir(tmp_path) == ["my state.db"]
+
+
+def test_an_unknown_store_is_no_attribute():
+    with pytest.raises(ImportError):
+        from mrtr_state.stores import PostgresStore  # noqa: F401

@@ -5,6 +5,7 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import validate_responses
+from mrtr_state.validation.answers import with_reason
 from mrtr_state.validation.capabilities import missing_capabilities
 from tests.desk import form, nested
 
@@ -184,3 +185,14 @@ def test_sampling_and_roots_results_are_checked_for_their_shape():
 )
 def test_what_a_question_needs_of_the_client(request_, declared, missing):
     assert missing_capabilities({"q": request_}, declared) == missing
+
+
+@pytest.mark.parametrize("argument", [{"anyOf": 8}, {"$ref": 1}, {"type": [[]]}, {"enum": 1}, {"$ref": "#/nowhere"}])
+def test_a_malformed_input_schema_is_a_value_error(argument):
+    with pytest.raises(ValueError, match="not valid JSON Schema"):
+        clean(form({"properties": {"n": {}}}), accept(n=1), input_schema={"properties": {"n": argument}})
+
+
+@pytest.mark.parametrize("request_", [{"method": "roots/list"}, {"method": "sampling/createMessage", "params": {}}])
+def test_only_a_person_is_told_why_a_question_comes_again(request_):
+    assert with_reason(request_, "No answer came.") == request_

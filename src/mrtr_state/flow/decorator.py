@@ -80,13 +80,13 @@ def _take_turn(name: str) -> Turn:
 
 async def _play(turn: Turn, call: Callable[[Flow], Awaitable[Any]]) -> Any:
     turn.acted = True  # until the journal says otherwise
-    journal, replay = Journal(), None
+    journal, replay, rounds = Journal(), None, itertools.count()
     try:
         journal = Journal.load(turn.call.state)
         turn.acted = bool(journal.steps())
         journal.receive(turn.call.answers, turn.tries)
-        for round in itertools.count():
-            replay = Replay(turn, journal, last_round=round == limits.ROUNDS)
+        while True:
+            replay = Replay(turn, journal, last_round=next(rounds) == limits.ROUNDS)
             result = await _run(replay, call)
             if not isinstance(result, Pending):
                 return result

@@ -23,6 +23,7 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
     values = {name: _value(name, content[name], field, schema) for name, field in fields.items() if name in content}
 
     if input_schema:
+        compiled(input_schema)  # What follows relies on its shape.
         arguments = input_schema.get("properties", {})
         stand_ins = {
             name: arguments[name]
