@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from mcp import Client, MCPError, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.server import MCPServer
 from mcp_types import CreateMessageResult, ElicitResult, ErrorData, ListRootsResult, TextContent
 from pydantic import BaseModel
@@ -179,7 +179,8 @@ async def test_an_unprotected_server_refuses_the_call(framework, effects):
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_server_process_with_the_official_client(url, mode, transport):
-    target = url if transport == "http" else StdioServerParameters(command=STDIO[0], args=STDIO[1:], cwd=ROOT)
+    process = StdioServerParameters(command=STDIO[0], args=STDIO[1:], cwd=ROOT)
+    target = url if transport == "http" else stdio_client(process, sys.__stderr__)
     async with Client(target, mode=mode, elicitation_callback=User(ATLANTIS, CINDER)) as client:
         assert (await client.call_tool("book", {"tags": []})).content[0].text.endswith("cinder, 1 tags.")
 

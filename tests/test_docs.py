@@ -1,0 +1,44 @@
+"""The manual's samples run, its links lead somewhere, and the tests that it names exist."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from examples.rig.processes import ROOT
+from tests.desk import KEY
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]
+
+
+def samples(page):
+    return "\n\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if samples(page)], ids=lambda page: page.name)
+def test_the_samples_run(page, tmp_path):
+    (tmp_path / "sample.py").write_text(code := samples(page))
+    command = ["-m", "pytest", "sample.py"] if "def test_" in code else ["sample.py"]
+    env = os.environ | {"MRTR_STATE_KEYS": KEY, "MRTR_STATE_STORE": "memory://"}
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+
+
+def test_each_promise_names_tests_that_exist():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "SECURITY.md").read_text()))
+    files = (path for path in ROOT.glob("tests/**/test_*.py") if "node_modules" not in path.parts)
+    assert named and named <= {name for path in files for name in re.findall(r"def (test_\w+)", path.read_text())}
