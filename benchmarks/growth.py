@@ -64,7 +64,7 @@ async def of_one_flow(quick: bool) -> None:
         ("legs", flow, "legs", (10, 100, 1000)),
         ("@interactive questions", straight, "questions", (1, 10, 100)),
     ]:
-        guard = Guard()
+        guard = Guard(store="memory://")
         field = {f"{size:,}": partial(work, guard, **{option: size}) for size in sizes}
         result = await race(field, rounds=1 if quick else 30, repeats=1)
         cells = [

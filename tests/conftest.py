@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -32,10 +33,13 @@ async def clock(monkeypatch):
 
 
 @pytest.fixture
-async def desk(clock, backend):
+async def desk(clock, backend, caplog):
     desk = Desk(clock, backend=backend)
     yield desk
     await desk.close()
+    for record in caplog.get_records("call"):
+        if record.name == "mrtr_state":
+            assert re.match("[A-Z]|leg: ", record.msg) and not re.search("None|%s", record.getMessage())
 
 
 @pytest.fixture

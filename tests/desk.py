@@ -58,6 +58,10 @@ class VirtualTime:
             self.elapsed += timeout or 0
             return select(None if timeout is None else 0)
 
+        async def inline(executor, fn, *args):  # Time would race ahead of a thread.
+            return fn(*args)
+
+        monkeypatch.setattr(loop, "run_in_executor", inline)
         monkeypatch.setattr(loop._selector, "select", jump)
         monkeypatch.setattr(loop, "time", self)
         monkeypatch.setattr("mrtr_state.tokens.time", SimpleNamespace(time=lambda: start + self.elapsed))
@@ -96,7 +100,7 @@ class Desk:
 
     def __init__(self, clock, **options):
         self.store, self.trips, self.doubtful = MemoryStore(clock=clock), 0, set()
-        self.effects, self.calls, self.guards = [], [], []
+        self.effects, self.calls, self.guards, self.writes = [], [], [], []
         self._options, self._numbers = {"keys": KEY, "audience": "desk"} | options, itertools.count()
         self.configure()
 
@@ -151,6 +155,8 @@ class Desk:
         return type(entry)(entry.version, entry.data, entry.age, True) if id in self.doubtful else entry
 
     async def swap(self, id, expected, version, data, ttl, *, claim=False, keyed=False):
+        assert len(version) == 16
+        self.writes.append(SimpleNamespace(id=id, version=version, data=data, ttl=ttl, claim=claim, keyed=keyed))
         found = await self.read(id)
         if claim and found and found.doubtful:
             return found

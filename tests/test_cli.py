@@ -6,7 +6,7 @@ import pytest
 
 from mrtr_state import Guard, Refused, Sealer
 from mrtr_state.cli import main
-from tests.desk import KEY
+from tests.desk import KEY, OTHER_KEY
 
 
 def run(*argv):
@@ -65,7 +65,10 @@ async def test_free_leaves_a_running_leg_alone(monkeypatch, tmp_path):
     record = re.search("[0-9a-f]{64}", str(stuck.value))[0]
     assert await free(f" {record.upper()}.\n") == 0
     assert "still running" in await guard.once("k", lambda: free(record))
+    assert "ended after all" in await free(record)
     await guard.aclose()
+    monkeypatch.setenv("MRTR_STATE_KEYS", OTHER_KEY)
+    assert "unreadable" in await free(record)
 
     (tmp_path / "state.db").write_text("x" * 999)
     assert "cannot be reached" in await free(record)

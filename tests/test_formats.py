@@ -18,6 +18,7 @@ from mrtr_state import Call, Guard, InvalidState, Policy, Sealer, jsontext
 from mrtr_state.canonical import canonical
 from mrtr_state.stores import MemoryStore, RedisStore, SQLiteStore
 from tests import frozen
+from tests.desk import CINDER
 
 TEXT = (Path(__file__).parent / "vectors/v1.json").read_bytes()
 V1 = json.loads(TEXT)
@@ -43,7 +44,7 @@ async def guard_for(vector):
 
 
 def test_the_vectors_are_unchanged():
-    assert sha256(TEXT).hexdigest() == "be41d29717630ae1bc3deb3162c22925f26a474a320d5aa1bf9e4f12384315e8"
+    assert sha256(TEXT).hexdigest() == "db38c82a73d95ac9398516a1e245455e7bc6af1a30070e72461eec5b3933a3f1"
 
 
 @each("canonical")
@@ -88,19 +89,21 @@ async def test_the_layout_of_each_store(tmp_path, redis_url):
         await store.aclose()
 
 
+def decrypt(message, purpose):
+    """This and what follows are written from docs/formats.md, with none of the package's code."""
+    key = bytes.fromhex(V1["key"])
+    key_id = sha256(b"mrtr-state key id" + key).digest()
+    assert message[:5] == bytes([1, key_id[0] | 0x80]) + key_id[1:4]
+    cipher = Cobblestone256Decryptor(key, message[:5] + purpose)
+    return msgspec.msgpack.decode(cipher.update(message[5:]) + cipher.finalize())
+
+
+def digest(data):
+    return sha256(data).digest()
+
+
 def test_the_spec_is_enough_to_read_a_token_and_its_record():
-    """Written from docs/formats.md, with none of the package's code."""
-    key, pack = bytes.fromhex(V1["key"]), msgspec.msgpack.encode
-
-    def decrypt(message, purpose):
-        key_id = sha256(b"mrtr-state key id" + key).digest()
-        assert message[:5] == bytes([1, key_id[0] | 0x80]) + key_id[1:4]
-        cipher = Cobblestone256Decryptor(key, message[:5] + purpose)
-        return msgspec.msgpack.decode(cipher.update(message[5:]) + cipher.finalize())
-
-    def digest(data):
-        return sha256(data).digest()
-
+    pack = msgspec.msgpack.encode
     request = pack([b"tools/call", b"book", b"", {b"attendees": 6, b"date": b"2027-01-01"}])
     binding = [digest(b"desk"), digest(b"alice"), digest(request)]
     message = base64.urlsafe_b64decode(V1["sealer"][0]["token"] + "==")
@@ -121,3 +124,33 @@ def test_the_spec_is_enough_to_read_a_token_and_its_record():
     fields = decrypt(bytes.fromhex(record["data"]), b"mrtr-state record " + flow)
     assert fields == ["open", binding, 0, ticket, 1_800_000_600_000, None, [], b"", None, 0, None]
     assert digest(pack([b"desk", b"alice", b"tools/call", b"book", b"order-1"])).hex() == V1["flow_id"]["hex"]
+
+
+def test_an_anonymous_binding_and_the_default_audience_and_ttl():
+    token = Sealer(V1["key"]).seal("", Call("", "", {}))
+    expires, binding, _ = decrypt(base64.urlsafe_b64decode(token + "=="), b"mrtr-state sealer")
+    assert (expires, binding[:2]) == ((V1["now"] + 600) * 1000, [digest(b""), b""])
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_each_write_holds_what_a_later_request_can_need_and_no_more(desk, backend, keyed):
+    desk.configure(keys=V1["key"], policy=Policy(rerun_after_crash=True, retain=900))
+    leg = {"rounds": 2, "idempotency_key": "k" * keyed}
+    await desk.leg((await desk.leg(await desk.token(**leg), CINDER, **leg)).token, CINDER, **leg)
+    written = []
+    for write in desk.writes:
+        phase, *_, continuation, spent, _, reply, lease, answers = decrypt(
+            write.data, b"mrtr-state record " + bytes.fromhex(write.id)
+        )
+        written.append((phase, continuation and len(continuation[0]), len(spent), bool(reply), lease, bool(answers)))
+        assert (write.claim, write.keyed) == (phase == "running", keyed)
+    kept = 16 if keyed or backend == "opaque" else None
+    tickets = 2 if backend == "opaque" else 1
+    assert written == [
+        *[("running", 16, 0, False, 30, True)] * keyed,
+        ("open", kept, 0, keyed, 0, False),
+        ("running", 16, 1, False, 30, True),
+        ("open", kept, 1, True, 0, False),
+        ("running", 16, tickets, False, 30, True),
+        ("ended", None, tickets, True, 0, False),
+    ]

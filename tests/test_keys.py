@@ -32,3 +32,9 @@ def test_the_same_key_twice_is_one_key_but_two_keys_with_one_id_are_refused():
         seen[header], number = key, number + 1
     with pytest.raises(ValueError, match="same id"):
         Sealer([seen[header], key])
+
+
+@pytest.mark.parametrize(("key", "found"), [("abc", "3 characters"), (b"abc", "another bytes value")])
+def test_a_bad_key_is_named_by_its_place_and_its_shape(key, found):
+    with pytest.raises(ValueError, match=f"^Key 2 .* found {found}"):
+        Sealer([KEY, key])

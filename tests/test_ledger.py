@@ -1,7 +1,12 @@
 import asyncio
+import contextlib
+
+import pytest
 
 from examples.rig.wire import accept
-from mrtr_state import Policy, Refused
+from mrtr_state import InvalidAnswer, NoEffect, Policy, Refused
+from mrtr_state.errors import NotRun
+from mrtr_state.stores import StoreError
 from tests.desk import BASALT, CINDER, INVALID, says, unmarked
 
 SLOW = {"seconds": 100}
@@ -266,3 +271,129 @@ async def test_closing_gives_running_legs_time_to_finish(desk, clock):
     await desk.a.aclose()
     finished, cut_short = await asyncio.gather(*legs, return_exceptions=True)
     assert (finished.text, type(cut_short), round(clock())) == ("effect 0", asyncio.CancelledError, 25)
+
+
+async def test_a_takeover_whose_answer_fails_the_check_asks_for_no_other(desk):
+    def is_free(call, answers):
+        if desk.effects:
+            raise InvalidAnswer
+
+    desk.configure(policy=Policy(rerun_after_crash=True, check=is_free))
+    token = await desk.token(seconds=5)
+    await desk.crash(token, CINDER, seconds=5)
+    await asyncio.sleep(30)
+    assert ((await desk.leg(token, CINDER, seconds=5)).reason, desk.effects) == ("outcome_unknown", ["cinder"])
+
+
+async def test_a_takeover_that_does_nothing_does_not_free_the_dead_legs_key(desk):
+    async def sold_out(call):
+        raise NoEffect
+
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    leg = {"rounds": 0, "seconds": 5, "idempotency_key": "k"}
+    await desk.crash(**leg)
+    await asyncio.sleep(30)
+    await desk.leg(handler=sold_out, **leg)
+    assert ((await desk.leg(**leg)).replayed, len(desk.effects)) == (True, 1)
+
+
+async def test_a_takeover_has_a_lease_of_its_own(desk):
+    async def unsure(call):
+        raise Refused("outcome_unknown")
+
+    desk.configure(policy=RERUN)
+    token = await desk.token(**SLOW)
+    await desk.leg(token, CINDER, handler=unsure, **SLOW)
+    takeover = asyncio.create_task(desk.leg(token, CINDER, **SLOW))
+    await asyncio.sleep(1)
+    assert (await desk.leg(token, CINDER, on=desk.a, **SLOW)).reason == "in_progress"
+    assert ((await takeover).text, desk.effects) == ("effect 0", ["cinder"])
+
+
+async def test_a_takeover_that_is_given_back_leaves_the_lease_dead(desk, backend, clock):
+    desk.configure(policy=RERUN, wait=0)
+    token = await desk.token(seconds=5)
+    await desk.crash(token, CINDER, seconds=5)
+    await asyncio.sleep(30)
+    desk.b.link.faults = [None, "lost reply"]
+    assert (await desk.leg(token, CINDER, seconds=5)).reason == "store_unavailable"
+    await asyncio.sleep(0.1)
+    assert (await desk.leg(token, CINDER, on=desk.a, seconds=5)).text == "effect 0"
+
+
+async def test_a_renewal_that_fails_is_tried_again(desk):
+    token = await desk.token(**SLOW)
+    leg = asyncio.create_task(desk.leg(token, CINDER, **SLOW))
+    await asyncio.sleep(1)
+    desk.b.link.faults = ["lost request"]
+    await asyncio.sleep(60)
+    assert (await desk.leg(token, CINDER, on=desk.a, **SLOW)).reason == "in_progress"
+    await leg
+
+
+@pytest.mark.parametrize("failure", [Refused("outcome_unknown"), NotRun()], ids=repr)
+async def test_a_last_write_that_fails_does_not_change_what_the_caller_hears(desk, failure):
+    async def handler(call):
+        desk.b.link.faults = ["lost request"]
+        raise failure
+
+    token = await desk.token()
+    with contextlib.suppress(NotRun):
+        assert (await desk.leg(token, CINDER, handler=handler)).reason == "outcome_unknown"
+    await asyncio.sleep(0.1)
+    assert (await desk.leg(token, CINDER)).reason == (None if isinstance(failure, NotRun) else "outcome_unknown")
+
+
+async def test_a_question_is_not_issued_again_from_a_record_that_turns_doubtful_meanwhile(desk):
+    await desk.leg(idempotency_key="k")
+    asyncio.get_running_loop().call_later(0.0015, desk.restore, desk.snapshot())
+    refused = await desk.leg(idempotency_key="k")
+    assert (refused.reason, desk.writes[0].id in refused.text) == ("outcome_unknown", True)
+
+
+async def test_duplicates_of_different_flows_each_get_their_own_reply_promptly(desk, clock):
+    async def twice(seconds):
+        token = await desk.token(seconds=seconds)
+        first, again = await asyncio.gather(*(desk.leg(token, CINDER, seconds=seconds) for _ in range(2)))
+        return first.text == again.text, clock() - seconds < min(seconds, 0.12)
+
+    assert await asyncio.gather(twice(0.05), twice(19.5)) == [(True, True)] * 2
+
+
+async def test_a_duplicate_waits_no_longer_than_wait_though_its_poll_hangs(desk, clock):
+    desk.configure(wait=2)
+    token = await desk.token(**SLOW)
+    leg = asyncio.create_task(desk.leg(token, CINDER, **SLOW))
+    await asyncio.sleep(1)
+    desk.a.link.faults = [None, "hang"]
+    assert ((await desk.leg(token, CINDER, on=desk.a, **SLOW)).reason, round(clock())) == ("in_progress", 3)
+    await leg
+
+
+async def test_a_late_duplicate_goes_on_waiting_when_an_earlier_ones_poll_ends(desk):
+    token = await desk.token(seconds=25)
+    legs = []
+    for _ in range(3):
+        legs.append(asyncio.create_task(desk.leg(token, CINDER, seconds=25)))
+        await asyncio.sleep(4)
+    assert [reply.reason for reply in await asyncio.gather(*legs)] == [None, "in_progress", None]
+
+
+async def test_the_watch_for_a_lost_claim_ends_when_the_store_is_quiet_and_makes_room_for_the_next(desk):
+    for _ in range(2):
+        desk.a.link.faults = ["lost request"] * 1000
+        await asyncio.gather(*(desk.leg(idempotency_key=str(n)) for n in range(1000)))
+        assert len(asyncio.all_tasks()) == 1 + 1000
+        trips = desk.trips
+        await asyncio.sleep(1.3)
+        assert (len(asyncio.all_tasks()), desk.trips - trips, desk.snapshot()) == (1, 6000, {})
+
+
+@pytest.mark.parametrize(("error", "logged"), [(StoreError("It is full."), "It is full."), (OSError("x"), "OSError")])
+async def test_only_a_store_errors_text_is_logged(desk, caplog, error, logged):
+    async def failing(*args, **kwargs):
+        raise error
+
+    desk.a.link.swap = failing
+    await desk.leg()
+    assert caplog.messages == [f"The store failed: {logged}"]

@@ -4,7 +4,7 @@ import contextvars
 import pytest
 
 from examples.rig.wire import accept
-from mrtr_state import Call, Guard, InvalidAnswer, InvalidState, Policy, Refused, Sealer
+from mrtr_state import Call, Guard, InvalidAnswer, InvalidState, Policy, Refused, Sealer, jsontext
 from tests.desk import BASALT, CINDER, INVALID, KEY, OTHER_KEY, asks, form, nested, says, unmarked
 
 
@@ -356,3 +356,53 @@ async def test_answers_that_no_encoder_can_measure_are_too_large_and_spend_nothi
         assert (await desk.leg(token, CINDER | {"x": value})).reason == "too_large"
     await desk.leg(token, CINDER)
     assert desk.effects == ["cinder"]
+
+
+async def test_each_question_has_its_own_three_tries(desk):
+    token = await desk.token(rounds=2)
+    for answers in ({}, {}, CINDER, {}, {}, CINDER):
+        token = (await desk.leg(token, answers, rounds=2)).token
+    assert desk.effects == ["cinder"]
+
+
+async def test_each_limit_takes_exactly_its_size(desk):
+    def filled(make, size):
+        return make("x" * (size - len(jsontext.dumps(make("")))))
+
+    question = asks(filled(lambda text: {"room": form({"properties": {"t": {}}}, text)}, 2**20))
+    answers, reply = filled(lambda text: {"room": accept(t=text)}, 2**22), filled(says, 2**20)
+    token = await desk.token(handler=returning(question))
+    await desk.leg(token, answers, handler=returning(reply))
+    assert (await desk.leg(token, answers)).text == reply["result"]["content"][0]["text"]
+
+
+async def test_absent_answers_are_a_resend_of_empty_ones(desk):
+    token = await desk.token()
+    assert (await desk.leg(token, {})).token == (await desk.leg(token, None)).token
+
+
+async def test_a_refusal_says_which_limit_or_rule_it_was(desk):
+    token = await desk.token()
+    assert "4 MiB" in (await desk.leg(token, {"x": "x" * 2**22})).text
+    assert "1 MiB" in (await desk.leg(handler=returning(asks({"a": form(message="x" * 2**20)})))).text
+    for _ in range(3):
+        token = (reply := await desk.leg(token, {})).token
+    assert "No answer came. Earlier parts" in reply.text
+
+
+async def test_the_guards_own_ending_of_a_first_leg_is_shaped_like_any_other(desk):
+    assert (await desk.leg(handler=returning(Refused("forbidden")))).result["resultType"] == "complete"
+
+
+async def test_the_log_tells_an_expired_token_from_a_lost_record(desk, backend, caplog):
+    token, spent = await desk.token(), await desk.token()
+    await asyncio.sleep(599)
+    await desk.leg(spent, CINDER)
+    await asyncio.sleep(2)
+    await desk.leg(spent, BASALT)
+    await desk.leg(token, CINDER)
+    token = await desk.token()
+    desk.restore({})
+    await desk.leg(token, CINDER)
+    causes = ["expired", "expired" if backend == "sealed" else "no record", "no record"]
+    assert [record.args[-1] for record in caplog.records] == causes

@@ -57,6 +57,7 @@ def endless_event(chunk):
 
 
 OPTIONS = {"properties": {"room": {"type": "array", "items": {"enum": ["a"]}}}}
+LABELS = {"properties": {"room": {"oneOf": [{"const": str(number)} for number in range(2000)]}}}
 CASES = {
     "state": (lambda: legs(question=asks(state="x" * LARGE)), "too_large"),
     "questions": (lambda: legs(question=asks({"room": form(message="x" * LARGE)})), "too_large"),
@@ -71,6 +72,10 @@ CASES = {
         lambda: legs(
             question=asks({"room": form(OPTIONS)}), answers={"room": accept(room=[*map(str, range(400_000))])}
         ),
+        "asked again",
+    ),
+    "a long wrong choice among many, within the limit": (
+        lambda: legs(question=asks({"room": form(LABELS)}), answers={"room": accept(room="x" * 4_000_000)}),
         "asked again",
     ),
     "request body": (lambda: body(*[b" " * 65536] * 100_000), "413"),

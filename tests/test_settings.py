@@ -84,3 +84,11 @@ def test_a_call_is_frozen_with_lower_case_headers():
     assert (call.headers, call.arguments) == ({"x-user": "Alice"}, {})
     with pytest.raises(AttributeError):
         call.name = "b"
+
+
+@pytest.mark.parametrize("name", ["MRTR_STATE_KEYS", "MRTR_STATE_STORE"])
+def test_a_guard_does_not_ignore_the_environment_in_silence(monkeypatch, name):
+    monkeypatch.setenv(name, "set")
+    with pytest.raises(ValueError, match=r"Guard\.from_env"):
+        Guard(ttl=60)
+    Guard(store="memory://")

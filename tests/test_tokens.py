@@ -95,3 +95,8 @@ def test_state_may_take_one_mebibyte():
     assert len(SEALER.open(SEALER.seal("é" * 2**19, CALL), CALL)) == 2**19
     with pytest.raises(Refused, match="1 MiB"):
         SEALER.seal("é" * 2**19 + "x", CALL)
+
+
+def test_a_principal_with_a_lone_surrogate_is_bound_like_any_other():
+    one, other = (Call("tools/call", "book", {}, principal=name) for name in ("\ud800", "\ud801"))
+    assert (SEALER.open(token := SEALER.seal("state", one), one), cause(token, other)) == ("state", "another principal")

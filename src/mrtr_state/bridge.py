@@ -21,6 +21,7 @@ class Bridge:
     ) -> None:
         self._send, self._readmit, self._settings = send, readmit, settings
         self._hung_up = asyncio.Event()
+        self._began = asyncio.get_running_loop().time()
 
     def hang_up(self) -> None:
         """A claimed leg outlives its caller, but its wait for that caller does not."""
@@ -28,7 +29,7 @@ class Bridge:
 
     async def consult(self, turn: Turn, key: str, request: Json, shown: Json) -> Json:
         """One valid answer, authorized and judged as a leg's would be. No answer at all counts as a cancel."""
-        while (response := await self._ask(shown)) is not None:
+        while (response := await self._ask(turn, shown)) is not None:
             answers_digest(response)
             call = await self._readmit()
             answers, reasons = await judge(call, self._settings.policy_for(call), {key: request}, {key: response}, {})
@@ -40,12 +41,15 @@ class Bridge:
             shown = with_reason(request, reasons[key])
         return {"action": "cancel"}
 
-    async def _ask(self, request: Json) -> object:
-        if self._hung_up.is_set():
+    async def _ask(self, turn: Turn, request: Json) -> object:
+        patience = self._settings.ttl
+        if turn.claimed:  # It is cancelled at `ttl`, with its outcome unknown. Leave it time to end by itself.
+            patience = self._began + 0.9 * patience - asyncio.get_running_loop().time()
+        if self._hung_up.is_set() or patience <= 0:
             return None
         answer, hung_up = asyncio.ensure_future(self._send(request)), asyncio.ensure_future(self._hung_up.wait())
         try:
-            await asyncio.wait([answer, hung_up], timeout=self._settings.ttl, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, hung_up], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             return answer.result() if answer.done() else None
         finally:
             answer.cancel()

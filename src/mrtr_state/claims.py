@@ -43,6 +43,7 @@ class Claim:
     record: Record
     continuation: Continuation
     answers: Any
+    taken_over: bool
     version: bytes = field(default_factory=lambda: os.urandom(16))
 
     async def stake(self) -> Literal[True] | Seen | None:

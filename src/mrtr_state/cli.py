@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from . import jsontext
 from .errors import Refused
 from .guard import Guard
 
@@ -81,8 +82,12 @@ async def _free(text: str) -> None:
         seen = await ledger.records.read(flow)
         if seen is None:
             raise ValueError("The store has no such record.")
+        if seen.record is None:
+            raise ValueError("The record is unreadable. MRTR_STATE_KEYS must include the key that wrote it.")
         if seen.alive:
             raise ValueError("That leg is still running. Nothing was changed.")
+        if seen.record.phase == "ended" and "error" not in jsontext.loads(seen.record.reply or b"{}"):
+            raise ValueError("That call has ended after all, and a retry gets its result. Nothing was changed.")
         if await ledger.records.swap(flow, seen.version, os.urandom(16), None) is not True:
             raise ValueError("The record has just changed. Nothing was freed: check its outcome again.")
     except Refused:

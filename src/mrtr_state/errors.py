@@ -31,8 +31,8 @@ SENTENCES: dict[Reason, str] = {
     "invalid_answer": "The question got no valid answer in three tries, so the call ended. Ask the user how to go on.",
     "declined": "The call ended without the answer that it needed. Do not repeat it unless the user asks.",
     "forbidden": "The caller is not allowed to make this call. Do not try again.",
-    "store_unavailable": "The server could not keep a record of this call, so it did not run. It is safe to send the "
-    "same request again.",
+    "store_unavailable": "The server cannot reach its records, so it did not act on this request. It is safe to send "
+    "the same request again.",
     "too_large": "The call is past a size limit. Try again with less data.",
 }
 

@@ -10,6 +10,7 @@ from .call import Call
 from .jsontext import Json
 
 Handler = Callable[[Call], Awaitable[Json]]
+Identity = Literal["verified", "shared", "chosen"]
 
 
 class LegEnded(Exception):
@@ -19,8 +20,8 @@ class LegEnded(Exception):
 class Host:
     """An adapter's view of one request. These defaults serve `Guard.handle`."""
 
-    identity: Literal["verified", "client only", "chosen"] = "verified"
-    """Where `Call.principal` is from. A token without a subject names a client, which many users may share."""
+    identity: Identity = "verified"
+    """Where `Call.principal` is from. A shared one may stand for many users, as a token without a subject does."""
 
     send: Callable[[Json], Awaitable[object]] | None = None
     """Sends a question as a server request, on an older session that can carry one."""
@@ -46,12 +47,16 @@ class Turn:
     """`Bridge.consult`, on an older session that can be asked."""
     single_use: bool
     claimed: bool = False
+    taken_over: bool = False
+    """Whether a dead worker began this leg before."""
     seed: bytes = b""
     tries: int = 0
     """On the way in and out: how often the latest question was asked before."""
     interactive: bool = False
     acted: bool = False
     """Whether an interactive flow has begun a step, in any leg."""
+    withdrew: bool = False
+    """Whether an interactive flow found that an answer no longer holds."""
     reply: Json | None = None
     """Replaces whatever the framework makes of the handler's end."""
     asked: Json | None = None

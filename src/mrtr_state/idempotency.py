@@ -41,7 +41,7 @@ def flow_id(audience: str, call: Call, key: str) -> bytes:
 def check_owner(call: Call, host: Host) -> None:
     """Models pick keys like "1". Under a principal that users share, one would get another's reply."""
     unverified = call.principal is None and any(name in call.headers for name in _CREDENTIALS)
-    if host.identity == "client only" or (host.identity == "verified" and unverified):
+    if host.identity == "shared" or (host.identity == "verified" and unverified):
         log.error("A call has an idempotency key and credentials, but no verified subject. Set Guard(principal=...).")
         raise Refused("forbidden", "The server cannot tell whose idempotency key this is until it sets `principal`.")
 

@@ -8,6 +8,8 @@ import msgspec
 
 Json = dict[str, Any]
 
+SCALARS = frozenset({str, int, float, bool, type(None)})
+
 
 class Number(float):
     """A number that `float` would spell otherwise, such as `19.90`. It is written back as it was read."""

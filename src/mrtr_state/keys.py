@@ -55,8 +55,8 @@ def _parse(key: object, position: int) -> bytes:
         return bytes.fromhex(key.strip())
     found = f"{len(key)} characters" if isinstance(key, str) else f"another {type(key).__name__} value"
     raise ValueError(
-        f"Key {position} must be 64 hex digits, without quotes or a prefix, or 32 bytes; found {found}. "
-        "Make a key with `mrtr-state keygen`."
+        f"Key {position} of keys= or MRTR_STATE_KEYS must be 64 hex digits, without quotes or a prefix, or 32 bytes; "
+        f"found {found}. Make a key with `mrtr-state keygen`."
     )
 
 

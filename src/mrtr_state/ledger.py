@@ -176,7 +176,7 @@ class Ledger:
         continuation = continuation or Continuation(os.urandom(16))
         if attempt.may_rerun:
             record = replace(record, continuation=continuation, answers=json.dumps(answers).encode())
-        return Claim(self._keeper, attempt.flow, seen, record, continuation, answers)
+        return Claim(self._keeper, attempt.flow, seen, record, continuation, answers, take_over)
 
     def _ask_again(self, flow: bytes, record: Record) -> tuple[Record, Json]:
         if record.reply:

@@ -19,16 +19,16 @@ from .canonical import too_deep
 from .claims import Claim
 from .errors import InvalidState, NoEffect, NotRun, Refused
 from .host import Handler, Host, Turn, current_turn
-from .jsontext import Json
-from .ledger import Attempt, Ledger
-from .policy import Policy, key_argument
+from .jsontext import SCALARS, Json
+from .ledger import Attempt, Ledger, unknown
+from .policy import Policy, key_argument, relies_on_keys
 from .questions import Ending, answers_digest, end_of_turn, receive_answers
 from .records import Continuation, Record, Seen
 from .settings import Settings
 from .telemetry import Observation, log, method_label
 from .tokens import Binding, bind, decode_state, expiry, has_passed
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_KEY_HINT = "Pass it as the argument idempotency_key."
 
 
 class Leg:
@@ -137,7 +137,7 @@ class Leg:
     def _bind_later(self) -> Callable[[], Binding]:
         """For a call that may never ask. The handler can change its arguments, and limits count only if it asks."""
         arguments = dict(self._call.arguments)
-        if _SCALARS.issuperset(map(type, arguments.values())):
+        if SCALARS.issuperset(map(type, arguments.values())):
             return lambda: self._bind(changed(self._call, arguments=arguments))
         try:
             binding = self._bind(self._call)
@@ -151,14 +151,14 @@ class Leg:
         if found is None and not policy.require_key:
             return None
         found = await settled(found)
-        if found is not None and policy.idempotency_key is key_argument:
+        if found is not None:
             await self._find_tool()
             read_only = ((self._call.tool or {}).get("annotations") or {}).get("readOnlyHint") is True
-            if read_only and not policy.require_key:
+            if read_only and not relies_on_keys(policy):
                 return None
         key = idempotency.clean_key(found)
         if key is None and policy.require_key:
-            raise Refused("key_required")
+            raise Refused("key_required", _KEY_HINT if policy.idempotency_key is key_argument else "")
         if key and not self._settings.principal:
             idempotency.check_owner(self._call, self._host)
         return key
@@ -174,7 +174,7 @@ class Leg:
             self._observation.replayed = True
             return claim
         try:
-            ending = await claim.hold(lambda: self._run(claim.continuation, claim.answers, claimed=True))
+            ending = await claim.hold(lambda: self._run(claim.continuation, claim.answers, claim))
         except Exception as error:
             if isinstance(error, NotRun) or not self._reached_handler:
                 await claim.give_back()
@@ -184,22 +184,27 @@ class Leg:
                 log.error("A handler raised %s. A resend will get an internal error.", type(error).__name__)
                 await claim.end(outcomes.crash())
             raise
+        if claim.taken_over and ending.rejected:  # Perhaps by the dead leg's own effect, such as the room it took.
+            await claim.abandon()
+            raise unknown(claim.flow, "its leg crashed, and that leg's answers no longer hold")
         if ending.continuation:
             return await ledger.ask(claim, ending.continuation, ending.reply)
-        await claim.end(ending.reply, freed=outcomes.frees_key(ending.reply) and not ending.acted)
+        await claim.end(ending.reply, freed=outcomes.frees_key(ending.reply) and not (ending.acted or claim.taken_over))
         return ending.reply
 
-    async def _run(self, continuation: Continuation, answers: Any, *, claimed: bool = False) -> Ending:
+    async def _run(self, continuation: Continuation, answers: Any, claim: Claim | None = None) -> Ending:
         state = None if continuation.state is None else decode_state(continuation.state)
         await self._find_tool()
         call = changed(self._call, state=state)
         judged = await receive_answers(call, self._policy, continuation, answers)
         if isinstance(judged, Ending):
             return judged
-        return await self._turn(changed(call, answers=judged or None), continuation, claimed=claimed)
+        return await self._turn(changed(call, answers=judged or None), continuation, claim)
 
-    async def _turn(self, call: Call, continuation: Continuation | None, *, claimed: bool = False) -> Ending:
-        turn = Turn(call, self._host, self._bridge.consult if self._bridge else None, self._single_use, claimed)
+    async def _turn(self, call: Call, continuation: Continuation | None, claim: Claim | None = None) -> Ending:
+        turn = Turn(call, self._host, self._bridge.consult if self._bridge else None, self._single_use)
+        if claim:
+            turn.claimed, turn.taken_over = True, claim.taken_over
         if continuation:
             turn.seed, turn.tries = continuation.seed, continuation.tries
         self._reached_handler = True

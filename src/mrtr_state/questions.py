@@ -28,13 +28,15 @@ class Ending(NamedTuple):
     """Whether the flow is known to have begun an effect."""
     guarded: bool = True
     """False for the reply of a handler that knows nothing of flows."""
+    rejected: bool = False
+    """Whether an answer was found wanting."""
 
 
 def end_of_turn(turn: Turn, reply: Json) -> Ending:
     if not (isinstance(reply, dict) and len(reply) == 1 and isinstance(reply.get("result", reply.get("error")), dict)):
         raise TypeError('A handler must return {"result": {...}} or {"error": {...}}.')
     if not outcomes.is_question(reply):
-        return Ending(reply, None, turn.acted, turn.interactive or turn.reply is not None)
+        return Ending(reply, None, turn.acted, turn.interactive or turn.reply is not None, turn.withdrew)
     requests, state = reply["result"].get("inputRequests") or {}, reply["result"].get("requestState")
     try:
         check_questions(requests)
@@ -48,10 +50,15 @@ def end_of_turn(turn: Turn, reply: Json) -> Ending:
         log.error("A handler's question was not sent. %s", bad)
         return Ending(outcomes.crash())
     except Refused as refused:
-        return Ending(outcomes.refusal(turn.call, refused, harmless=turn.harmless))
-    return Ending(
-        reply, Continuation(turn.flow_seed(), encoded, questions, b"{}", turn.tries, turn.harmless), turn.acted
-    )
+        return Ending(_cut_short(turn.call, refused, harmless=turn.harmless))
+    tries = turn.tries if turn.interactive else 0  # Any other handler's question is a new one.
+    continuation = Continuation(turn.flow_seed(), encoded, questions, b"{}", tries, turn.harmless)
+    return Ending(reply, continuation, turn.acted, rejected=turn.withdrew)
+
+
+def _cut_short(call: Call, refused: Refused, *, harmless: bool) -> Json:
+    warning = "" if harmless else " Earlier parts of the call may have taken effect: check before you start again."
+    return outcomes.failure(call, f"{refused}{warning}", reason=refused.reason, harmless=harmless)
 
 
 def answers_digest(answers: object) -> bytes:
@@ -78,8 +85,8 @@ async def receive_answers(call: Call, policy: Policy, continuation: Continuation
         refused = Refused("too_large", "The answers to one set of questions may take 4 MiB.")
     else:
         again = {key: with_reason(requests[key], reason) for key, reason in reasons.items()}
-        return Ending(outcomes.question(again), replace(continuation, kept=kept, tries=tries))
-    return Ending(outcomes.refusal(call, refused, harmless=continuation.harmless))
+        return Ending(outcomes.question(again), replace(continuation, kept=kept, tries=tries), rejected=True)
+    return Ending(_cut_short(call, refused, harmless=continuation.harmless), rejected=True)
 
 
 async def judge(call: Call, policy: Policy, requests: Json, responses: Any, kept: Json) -> Validated:

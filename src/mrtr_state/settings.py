@@ -133,6 +133,11 @@ def _choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:
                 "With keys and no store, workers would share tokens but not records. Set store= or MRTR_STATE_STORE: "
                 '"redis://host", "sqlite:///path", "memory://" for one process, or "none" to do without single use.'
             )
+        if any(os.environ.get(name, "").strip() for name in ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")):
+            raise ValueError(
+                "MRTR_STATE_KEYS or MRTR_STATE_STORE is set, and this guard would ignore it. Use Guard.from_env(...), "
+                'or pass store="memory://" for one process.'
+            )
         return MemoryStore()
     if not isinstance(store, (str, Store)):
         raise TypeError("store must be a URL, or an object with read, swap and aclose.")

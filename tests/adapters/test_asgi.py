@@ -4,6 +4,7 @@ import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.responses import Response
 
 from examples.rig.wire import request
 from mrtr_state import Guard, Policy
@@ -51,3 +52,20 @@ def test_events_come_back_whatever_the_line_ends_and_the_chunks(datas, line_end,
     text = mark + b"".join(event(data).removeprefix(b"event: message\n") for data in datas).replace(b"\n", line_end)
     reader = EventReader()
     assert [data for at in range(0, len(text), size) for data in reader.feed(text[at : at + size])] == datas
+
+
+@pytest.mark.parametrize(
+    ("path", "method", "url", "status"),
+    [
+        ("/mcp", "POST", "/mcp/x", 404),
+        ("/mcp", "POST", "/MCP//x", 404),
+        ("/", "POST", "/x", 404),
+        ("/mcp", "GET", "/mcp/.well-known/x", 200),
+        ("/mcp", "POST", "/mcpx", 200),
+    ],
+)
+async def test_an_app_that_serves_every_path_below_its_own_is_not_open_there(path, method, url, status):
+    app = GuardMiddleware(Response(), Guard(audience="desk"), anonymous=True, path=path)
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1:1") as http:
+        assert (await http.request(method, url)).status_code == status
+        assert (await http.get("/mcp/x", headers={"last-event-id": "1"})).status_code == 404

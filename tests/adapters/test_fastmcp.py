@@ -1,9 +1,13 @@
 """What is particular to FastMCP."""
 
+import contextlib
+
 import pytest
 from fastmcp import FastMCP
-from fastmcp.server.middleware import AuthMiddleware
+from fastmcp.server.middleware import AuthMiddleware, Middleware
+from fastmcp.server.middleware.rate_limiting import RateLimitError
 from fastmcp.server.providers.addressing import hashed_backend_name
+from fastmcp.server.transforms.search import RegexSearchTransform
 from mcp import Client, MCPError
 
 from examples.rig.wire import accept
@@ -118,3 +122,35 @@ async def test_the_auth_middleware_of_a_server_mounted_two_deep_guards_every_rep
         except MCPError as error:
             reason = error.data["reason"]
         assert reason == "forbidden"
+
+
+@pytest.mark.parametrize("by", ["middleware", "tool"])
+async def test_a_rate_limit_spends_no_key_unless_the_tool_ran(by):
+    limited, effects = [True], []
+
+    class Limit(Middleware):
+        async def on_call_tool(self, context, call_next):
+            if by == "middleware" and limited:
+                raise RateLimitError
+            return await call_next(context)
+
+    protect(server := FastMCP("desk", middleware=[Limit()]))
+
+    @server.tool
+    def pay() -> None:
+        effects.append("pay")
+        if limited:
+            raise RateLimitError
+
+    async with Client(server._mcp_server) as client:
+        with contextlib.suppress(MCPError):
+            assert (await client.call_tool("pay", {"idempotency_key": "k"})).is_error
+        limited.clear()
+        assert (await client.call_tool("pay", {"idempotency_key": "k"})).is_error is (by == "tool")
+    assert effects == ["pay"]
+
+
+async def test_a_transform_that_calls_tools_past_the_guard_is_reported_at_start(caplog):
+    protect(server := FastMCP("desk", transforms=[RegexSearchTransform()]))
+    async with Client(server._mcp_server):
+        assert "RegexSearchTransform lets one tool call others" in caplog.text

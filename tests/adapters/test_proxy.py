@@ -304,10 +304,11 @@ async def test_sigterm_ends_listening_streams_and_lets_a_call_finish(wire, upstr
 
     upstream.script += [listen, slow]
     with start(port) as server:
-        async with wire.http.get(server.ready().url):
+        async with wire.http.get(server.ready().url) as listening:
             assert (await Caller(wire, server.url).answer()).text == "Done."
+            assert await listening.read() == b": hello\n\n"
             await asyncio.wait_for(until(lambda: server.popen.poll() is not None), 15)
-        assert (server.popen.returncode, "Traceback" in server.output()) == (0, False)
+        assert (server.popen.returncode, "ERROR" in server.output()) == (0, False)
 
 
 async def test_with_authorization_as_the_principal_a_refreshed_token_is_a_new_user(wire, upstream, port):
@@ -324,3 +325,39 @@ async def test_the_health_check_fails_with_the_store(wire, port):
     with proxy(f"http://127.0.0.1:{port}/mcp", "--anonymous", env=env) as server:
         async with wire.http.get(f"http://127.0.0.1:{server.ready().port}/healthz") as response:
             assert response.status == 503
+
+
+async def test_an_older_clients_cancel_reaches_the_upstream_unless_the_leg_is_claimed(wire, server, upstream, tag):
+    def post(**message):
+        headers = {"x-user": "ann", "mcp-session-id": tag, "mcp-protocol-version": "2025-11-25"}
+        return wire.http.post(server.url, json={"jsonrpc": "2.0", **message}, headers=headers)
+
+    async def cancelled_meanwhile(incoming, body):
+        async with post(method="notifications/cancelled", params={"requestId": 7}) as cancel:
+            return reply(body, says(str(cancel.status)))
+
+    for key, status in [(tag, "202"), ("", "200")]:
+        upstream.script.append(cancelled_meanwhile)
+        async with post(
+            id=7, method="tools/call", params={"name": "book", "arguments": {"idempotency_key": key}}
+        ) as call:
+            assert (await call.json())["result"]["content"][0]["text"] == status
+    assert len(upstream.calls) == 3
+
+
+async def test_a_browser_can_read_replays_and_refusals(caller):
+    origin = {"origin": "https://app.example.com"}
+    for options in ({}, {}, {"requestState": "forged"}, {"edit": lambda text: ""}):
+        allowed = (await caller.answer(headers=origin, **options)).headers.getall("access-control-allow-origin")
+        assert allowed == [origin["origin"]]
+    assert (
+        "access-control-allow-origin" not in (await caller.answer(headers={"origin": "https://evil.example"})).headers
+    )
+
+
+async def test_an_error_keeps_the_upstreams_status(caller, upstream):
+    async def busy(incoming, body):
+        return reply(body, {"error": {"code": -32000, "message": "Slow down."}}, status=429)
+
+    upstream.script.append(busy)
+    assert (await caller.answer()).status == 429

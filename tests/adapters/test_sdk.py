@@ -143,3 +143,13 @@ async def test_a_policy_for_nothing_is_reported(make, caplog):
     async with posting(server) as post:
         assert [(await post({"name": real})).reason for _ in range(2)] == ["key_required"] * 2
     assert [record.args for record in caplog.records if record.levelname == "ERROR"] == [("bok",)]
+
+
+async def test_a_bind_principal_that_fails_breaks_no_plain_call_and_gets_no_key_or_token_through():
+    security = RequestStateSecurity(keys=[KEY], bind_principal=lambda ctx: ctx.request.headers["x-user"])
+    protect(server := concierge(MCPServer("desk", request_state_security=security), effects := []))
+    plain, asks = {"name": "book", "arguments": {"tags": [], "room": "cinder"}}, {"capabilities": {"elicitation": {}}}
+    async with posting(server) as post:
+        assert [(await post(plain)).reason, (await post(KEYED)).reason] == [None, "forbidden"]
+        leg = plain | {"requestState": (await post(plain, **asks)).token, "inputResponses": {}}
+        assert ((await post(leg, **asks)).reason, effects) == ("invalid_request_state", ["cinder"])

@@ -11,8 +11,12 @@ from mrtr_state.leg import Leg
 from tests.desk import says
 
 
-@pytest.mark.parametrize("hangs_up", [True, False])
-async def test_a_silent_client_is_waited_for_until_ttl_and_one_that_hung_up_is_asked_no_more(desk, clock, hangs_up):
+@pytest.mark.parametrize(
+    ("key", "patience", "questions", "seconds"), [("", None, 2, 1200), ("k", None, 1, 540), ("k", 1, 1, 1)]
+)
+async def test_the_wait_ends_at_ttl_before_the_claim_does_or_when_the_client_hangs_up(
+    desk, clock, key, patience, questions, seconds
+):
     asked, reasons, host = [], [], Host()
 
     async def silence(request):
@@ -31,8 +35,8 @@ async def test_a_silent_client_is_waited_for_until_ttl_and_one_that_hung_up_is_a
         return says(await persist())
 
     host.send = silence
-    call = Call("tools/call", "book", {"idempotency_key": "k" * hangs_up}, protocol_version="2025-11-25")
+    call = Call("tools/call", "book", {"idempotency_key": key}, protocol_version="2025-11-25")
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(Leg(desk.a._settings, call, handler, host).serve(), 1 if hangs_up else None)
+        await asyncio.wait_for(Leg(desk.a._settings, call, handler, host).serve(), patience)
     await asyncio.sleep(1)
-    assert (len(asked), round(clock()), set(reasons)) == (*((1, 2) if hangs_up else (2, 1201)), {"cancel"})
+    assert (len(asked), round(clock()), set(reasons)) == (questions, seconds + 1, {"cancel"})

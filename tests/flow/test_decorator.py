@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from mcp.server import MCPServer
 from mcp_types import SamplingMessage, TextContent
 from pydantic import BaseModel
 
@@ -42,6 +43,13 @@ def test_only_an_async_def_with_one_flow_can_be_decorated():
     for fn in (plain, none, two):
         with pytest.raises(TypeError, match="@interactive needs"):
             interactive(fn)
+
+
+def test_a_flow_parameter_that_a_framework_can_see_names_the_decorator():
+    async def book(flow: Flow): ...
+
+    with pytest.raises(Exception, match="needs @interactive, below"):
+        MCPServer("desk").tool()(book)
 
 
 async def test_it_runs_only_behind_a_guard_and_a_request_has_one_flow():

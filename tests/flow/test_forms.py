@@ -2,11 +2,11 @@ import datetime
 import enum
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 from mcp_types import ElicitRequestFormParams
-from pydantic import BaseModel, Field, RootModel, SecretStr, create_model
+from pydantic import AfterValidator, BaseModel, Field, RootModel, SecretStr, create_model, model_validator
 
 from examples.rig.wire import accept
 from mrtr_state import Flow, interactive
@@ -65,10 +65,56 @@ async def test_a_model_becomes_a_flat_form_and_its_other_rules_still_hold(play):
     "annotation", [Order, dict[str, int], list[str], list[int], int | bool, Literal[1, 2], object, SecretStr, Callable]
 )
 async def test_a_field_that_a_form_cannot_express_is_named(play, annotation):
-    with pytest.raises(TypeError, match="awkward"):
-        await play.start(asking(create_model("Form", awkward=(annotation, ...)), play))
+    assert "awkward" in (await play.start(asking(create_model("Form", awkward=(annotation, ...)), play))).text
 
 
-async def test_a_model_needs_fields(play):
-    with pytest.raises(TypeError, match="no named fields"):
-        await play.start(asking(RootModel[int], play))
+@pytest.mark.parametrize(("model", "fix"), [(RootModel[int], "no named fields"), (str, "pydantic model")])
+async def test_a_form_needs_a_model_with_fields(play, model, fix):
+    assert fix in (await play.start(asking(model, play))).text
+
+
+class Tip(BaseModel, use_enum_values=True):
+    cents: Annotated[float, AfterValidator(lambda dollars: dollars * 100)] | None = None
+    size: Size | None = None
+    zip: str | None = Field(None, pattern="^[0-9]{5}$")
+    at: datetime.time | None = None
+    note: str = "none"
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ({"cents": 5, "size": "s"}, {"cents": 5, "size": "s"}),
+        ({"cents": 5e-7}, {"cents": 5e-7}),
+        ({"cents": 1e16}, {"cents": 1e16}),
+        ({"zip": "", "at": "", "note": ""}, {"note": ""}),
+    ],
+)
+async def test_an_answer_is_the_same_before_and_after_a_step(play, content, fields):
+    await play.start(asking(Tip, play))
+    await play.answer(accept(**content))
+    assert [(await play.answer(True)).text] == play.effects == [repr(Tip(**fields))]
+
+
+class Private(BaseModel):
+    day: datetime.date
+    _weekday: int = -1
+
+    @model_validator(mode="after")
+    def _note(self):
+        self._weekday = self.day.weekday()
+        return self
+
+
+class Shifted(BaseModel):
+    day: Annotated[datetime.date, AfterValidator(lambda day: day + datetime.timedelta(1))] | None
+
+
+class Retyped(BaseModel):
+    day: Annotated[datetime.date, AfterValidator(lambda day: {day})]
+
+
+@pytest.mark.parametrize("model", [Private, Shifted, Retyped])
+async def test_an_answer_that_would_change_in_storage_stops_the_flow_before_any_step(play, model):
+    await play.start(asking(model, play))
+    assert ("would change" in (await play.answer(accept(day="2027-01-02"))).text, play.effects) == (True, [])

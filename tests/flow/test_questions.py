@@ -209,6 +209,8 @@ async def test_rule_7_an_answer_is_judged_on_every_leg_until_a_step_settles_it(p
     await play.answer(True)
     assert "That name is taken." in play.params["message"]
     await play.answer(accept(name="bea"))
+    assert list(play.reply.questions) == ["terms"]
+    await play.answer(True)
     assert ((await play.answer(True)).text, play.effects) == ("bea", ["bea"])
 
 
@@ -247,5 +249,4 @@ async def test_sample_and_roots_return_typed_results(play):
 
 @pytest.mark.parametrize("options", ["basalt", {"basalt"}, [1], None])
 async def test_options_must_be_a_collection_of_strings(play, options):
-    with pytest.raises(TypeError, match="options must be"):
-        await play.start(booking(play, options, fallback="b"))
+    assert "options must be" in (await play.start(booking(play, options, fallback="b"))).text

@@ -9,7 +9,7 @@ import threading
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
@@ -145,14 +145,22 @@ async def test_rule_10_a_flow_that_outlives_its_handler_does_nothing(play):
     assert play.effects == []
 
 
-async def test_rule_11_a_step_without_a_return_annotation_does_not_run(play):
+class Login(BaseModel):
+    password: SecretStr | None
+
+
+@pytest.mark.parametrize("fix", ["return annotation", "asterisks", "result of a call"])
+async def test_rule_11_a_step_whose_result_cannot_be_kept_does_not_run_and_the_caller_hears_what_did(play, fix):
+    def secret() -> list[Login]:
+        play.effects.append("second")
+
     @interactive
     async def book(flow: Flow):
-        await flow.step("book", lambda: play.effects.append("book"))
+        await flow.step("first", play.act, "first")
+        await flow.step("second", {"return annotation": lambda: secret(), "asterisks": secret}.get(fix, "done"))
 
-    with pytest.raises(TypeError, match="return annotation"):
-        await play.start(book)
-    assert play.effects == []
+    text = (await play.start(book)).text
+    assert (fix in text, "Steps that ran: 'first'." in text, play.effects) == (True, True, ["first"])
 
 
 class Receipt(BaseModel):
@@ -358,8 +366,7 @@ async def test_a_step_cannot_use_the_flow_and_a_key_is_text(play):
         await flow.step(1, play.act, "one")
 
     assert "cannot use the flow" in (await play.start(nest)).text
-    with pytest.raises(TypeError, match="must be a string"):
-        await play.start(numbered)
+    assert "must be a string" in (await play.start(numbered)).text
 
 
 async def test_a_read_that_fails_has_done_nothing_so_the_flow_may_go_on_asking():
@@ -373,3 +380,141 @@ async def test_a_read_that_fails_has_done_nothing_so_the_flow_may_go_on_asking()
         return await flow.choose("size", "Which?", ["s", "l"])
 
     assert await run(handler, {"size": "l"}) == "l"
+
+
+@pytest.mark.parametrize("rooms", [["basalt"], ["basalt", "cinder"]])
+async def test_a_takeover_neither_books_another_room_nor_frees_the_key(play, desk, rooms):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    free = list(rooms)
+
+    async def take(room: str) -> None:
+        free.remove(room)
+        await play.act(room)
+        await asyncio.sleep(5)
+
+    @interactive
+    async def book(flow: Flow):
+        await flow.step("book", take, await flow.choose("room", "Which room?", free))
+
+    async def handler(call):
+        return says(await book())
+
+    leg = {"handler": handler, "idempotency_key": "k"}
+    await desk.crash(await desk.token(**leg), {"room": accept(room="basalt")}, **leg)
+    await asyncio.sleep(30)
+    assert [(await desk.leg(**leg)).reason for _ in range(2)] == ["outcome_unknown"] * 2
+    assert play.effects == ["basalt"]
+
+
+async def test_a_flow_that_crashed_once_never_claims_to_have_done_nothing(play, desk):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+
+    @interactive
+    async def book(flow: Flow):
+        if not play.effects:
+            await flow.step("hold", play.act, "hold")
+            await asyncio.sleep(5)
+        await flow.confirm("sure", "Sure?")
+
+    await desk.crash(handler=lambda call: book(), idempotency_key="k")
+    await asyncio.sleep(30)
+    await play.start(book, idempotency_key="k")
+    assert "an attempt that crashed" in (await play.answer(DECLINE)).text
+    assert (await play.start(book, idempotency_key="k")).replayed
+
+
+@pytest.mark.parametrize(
+    ("kind", "again", "charges"),
+    [("remember", True, ["109"]), ("remember", DECLINE, ["100"]), ("step", True, ["109"]), ("step", False, [])],
+)
+async def test_what_was_built_on_a_yes_does_not_outlast_a_no(play, kind, again, charges):
+    fees = [9, 9]
+
+    def quote(express: bool) -> int:
+        return 100 + 9 * express
+
+    @interactive
+    async def pay(flow: Flow):
+        express = False
+        with contextlib.suppress(Declined):
+            await flow.confirm("express", f"Express, for {fees.pop() if fees else 'the same 9'}?")
+            express = True
+        total = await getattr(flow, kind)("total", quote, express)
+        await flow.choose("card", "Which card?", ["red", "blue"])
+        await flow.step("charge", play.act, str(total))
+
+    await play.start(pay)
+    for answer in (True, "red", again):
+        await play.answer(answer)
+    if play.reply.questions:
+        await play.answer("red")
+    assert play.effects == charges
+
+
+async def test_a_new_choice_leaves_the_old_ones_confirmation_behind(play):
+    free = ["basalt", "cinder"]
+
+    @interactive
+    async def book(flow: Flow):
+        room = await flow.choose("room", "Which room?", free)
+        await flow.confirm(f"ok {room}", "Sure?")
+        await flow.step("book", play.act, room)
+
+    await play.start(book)
+    await play.answer("cinder")
+    free.remove("cinder")
+    for answer in (True, "basalt", True):
+        await play.answer(answer)
+    assert play.effects == ["basalt"]
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+async def test_a_refusal_by_the_guard_warns_of_earlier_steps(play, size):
+    @interactive
+    async def export(flow: Flow):
+        await flow.step("export", play.act, "x" * size)
+        await flow.confirm("mail", "Mail it?")
+
+    await play.start(export)
+    while play.reply.questions:
+        await play.answer("no boolean")
+    assert "may have taken effect" in play.reply.text
+
+
+async def test_a_settled_choice_outlasts_a_reversed_confirmation_before_it(play):
+    texts = ["Gift?"] * 3
+
+    @interactive
+    async def send(flow: Flow):
+        with contextlib.suppress(Declined):
+            await flow.confirm("gift", texts.pop() if texts else "As a gift?")
+        await flow.step("pack", play.act, await flow.choose("box", "Which box?", ["small", "large"]))
+        await flow.confirm("send", "Send?")
+
+    await play.start(send)
+    for answer in (True, "small", True, DECLINE):
+        await play.answer(answer)
+    assert ("since reversed" in play.reply.text, play.effects) == (True, ["small"])
+
+
+async def test_after_a_step_not_even_the_no_effect_mark_frees_the_key(play, desk):
+    @interactive
+    async def pay(flow: Flow):
+        await flow.step("charge", play.act, "charge")
+
+    async def handler(call):
+        return says(await pay(), _meta={"mrtr-state/no-effect": True})
+
+    for _ in range(2):
+        await desk.leg(handler=handler, idempotency_key="k")
+    assert play.effects == ["charge"]
+
+
+async def test_a_question_that_is_too_large_frees_the_key_of_a_flow_without_steps(play):
+    @interactive
+    async def verbose(flow: Flow):
+        await flow.confirm("sure", "x" * 2**20)
+
+    for _ in range(2):
+        reply = await play.start(verbose, idempotency_key="k")
+        assert (reply.reason, reply.replayed, "taken effect" in reply.text) == ("too_large", False, False)

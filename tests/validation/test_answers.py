@@ -196,3 +196,83 @@ def test_a_malformed_input_schema_is_a_value_error(argument):
 @pytest.mark.parametrize("request_", [{"method": "roots/list"}, {"method": "sampling/createMessage", "params": {}}])
 def test_only_a_person_is_told_why_a_question_comes_again(request_):
     assert with_reason(request_, "No answer came.") == request_
+
+
+@pytest.mark.parametrize("odd", [{"pattern": "("}, {"$ref": "https://example.com/a"}, {"items": [{}]}])
+def test_a_tools_odd_schema_matters_only_when_a_field_stands_in_for_an_argument(odd):
+    input_schema = {"properties": {"odd": odd, "n": {}}}
+    assert clean(form({"properties": {"m": {}}}), accept(m=1), input_schema=input_schema) == accept(m=1)
+    with pytest.raises(ValueError, match="input_schema=False"):
+        clean(form({"properties": {"n": {}}}), accept(n=1), input_schema=input_schema)
+
+
+def test_a_huge_wrong_choice_among_many_gets_a_reason_without_details():
+    options = form({"properties": {"c": {"oneOf": [{"const": str(number)} for number in range(1000)]}}})
+    assert validate_responses({"q": options}, {"q": accept(c="x" * 9999)}).reasons == {
+        "q": "The answer does not fit the form."
+    }
+
+
+def test_a_sampling_result_keeps_every_field_of_the_protocol():
+    link = {"type": "resource_link", "uri": "file:///a", "name": "a"}
+    blocks = [
+        {"type": "text", "text": "t", "annotations": {"priority": 1}, "_meta": {"a": 1}},
+        {"type": "tool_result", "toolUseId": "1", "content": [link], "structuredContent": {"a": 1}},
+    ]
+    result = {"role": "user", "model": "m", "content": blocks, "_meta": {"b": 2}}
+    assert clean({"method": "sampling/createMessage", "params": {}}, result) == result
+
+
+INTEGER = {"type": "integer"}
+NAMED = {"$defs": {"a/b~c d": INTEGER, "option": {"enum": ["a"]}, "list": {"anyOf": [INTEGER]}}}
+SPELLINGS = [{word: [INTEGER]} for word in ("anyOf", "oneOf", "allOf")]
+SPELLINGS += [{"const": 6}, {"anyOf": [INTEGER, False]}, {"$ref": "#/$defs/a~1b~0c%20d"}]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS, ids=str)
+def test_a_type_is_found_however_the_schema_spells_it(spelling):
+    integer, text = (form({"properties": {"x": schema}, **NAMED}) for schema in (spelling, {"type": "string"}))
+    assert repr(clean(integer, accept(x=6.0))) == repr(accept(x=6))
+    assert clean(integer, accept(x=6), input_schema={"properties": {"x": {"type": "string"}}}) == accept(x=6)
+    assert clean(text, accept(x="a"), input_schema={"properties": {"x": spelling}, **NAMED}) == accept(x="a")
+
+
+def test_a_reference_that_leads_through_a_list_has_no_known_type_and_still_holds():
+    request = form({"properties": {"x": {"$ref": "#/$defs/list/anyOf/0"}}, **NAMED})
+    assert [clean(request, accept(x=value)) for value in (6, "6")] == [accept(x=6), None]
+
+
+@pytest.mark.parametrize("items", [{"enum": ["a"]}, {"$ref": "#/$defs/option"}])
+def test_an_option_counts_once_however_the_schema_spells_it(items):
+    request = form({"properties": {"x": {"type": "array", "items": items}}, **NAMED})
+    assert clean(request, accept(x=["a", "a"])) == accept(x=["a"])
+
+
+@pytest.mark.parametrize("nullable", [{"type": ["string", "null"]}, {"enum": ["a", None]}])
+def test_that_both_may_be_null_does_not_make_two_types_the_same(nullable):
+    assert field(nullable, "a", {"type": ["integer", "null"]}) == "a"
+
+
+def test_a_form_or_a_tool_without_properties():
+    assert clean(form({"type": "object"}), accept(x=1), input_schema={"type": "object"}) == accept()
+
+
+def test_nan_is_no_part_of_a_sampling_result():
+    block = {"type": "tool_use", "id": "1", "name": "n", "input": {"x": float("nan")}}
+    assert clean(SAMPLE, {"role": "user", "model": "m", "content": block}) is None
+
+
+@pytest.mark.parametrize(
+    ("request_", "response", "reason"),
+    [
+        (form(), None, "No answer came."),
+        (form(), [], "The answer must be an object."),
+        (form(), {"action": "Accept"}, "The action must be accept, decline or cancel."),
+        (form(), {"action": "accept", "content": 1}, "The content must be an object."),
+        (form(), accept(), '"room" is a required property.'),
+        (form(), accept(room={}), "room: a form holds only valid text, finite numbers, booleans and lists of text."),
+        (ROOTS, {}, "The answer is not a result of roots/list."),
+    ],
+)
+def test_what_the_user_is_told(request_, response, reason):
+    assert validate_responses({"q": request_}, {"q": response}).reasons == {"q": reason}

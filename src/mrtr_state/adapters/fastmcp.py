@@ -10,17 +10,22 @@ from fastmcp.exceptions import AuthorizationError, FastMCPError
 from fastmcp.resources.template import forward_uri
 from fastmcp.server.dependencies import extract_version_spec, get_access_token
 from fastmcp.server.middleware import AuthMiddleware, MiddlewareContext
+from fastmcp.server.middleware.rate_limiting import RateLimitError
 from fastmcp.server.providers import Provider
 from fastmcp.server.providers import fastmcp_provider as mounts
 from fastmcp.server.providers.addressing import parse_hashed_backend_name
+from fastmcp.server.transforms import PromptsAsTools, ResourcesAsTools
+from fastmcp.server.transforms.catalog import CatalogTransform
 from fastmcp.tools.tool_transform import TransformedTool
 from fastmcp.utilities.versions import VersionSpec
 from mcp.server.auth.provider import AccessToken
+from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourceRequestParams
 
 from ..call import Call, changed
 from ..errors import Refused
 from ..jsontext import Json
+from ..telemetry import log
 from .params import name_field
 from .sdk import Context, Middleware, RequestHost, definition
 
@@ -29,6 +34,11 @@ _PARAMS: dict[str, Any] = {
     "prompts/get": GetPromptRequestParams,
     "resources/read": ReadResourceRequestParams,
 }
+
+_INNER_CALLS = (
+    "%s lets one tool call others, and the guard sees only the outer call. "
+    "The policies, idempotency keys and `authorize` rules of the inner ones do not apply to it."
+)
 
 
 class FastMCPMiddleware(Middleware):
@@ -45,7 +55,13 @@ class FastMCPMiddleware(Middleware):
     def access_token(self) -> AccessToken | None:
         return get_access_token()
 
+    def never_ran(self, call: Call, error: MCPError) -> bool:
+        return call.method == "tools/call" and isinstance(error, RateLimitError)  # A tool's own becomes a result.
+
     async def names(self) -> Collection[str]:
+        for transform in self.server.transforms:
+            if isinstance(transform, (CatalogTransform, PromptsAsTools, ResourcesAsTools)):
+                log.warning(_INNER_CALLS, type(transform).__name__)
         # The server's own listings leave out what the current caller may not use, and there is no caller yet.
         return {
             each.name for each in (*await Provider.list_tools(self.server), *await Provider.list_prompts(self.server))
@@ -56,7 +72,7 @@ class FastMCPMiddleware(Middleware):
         name, variant = call.name, f"version {target.version}" if target.version else ""
         if call.method == "tools/call" and parse_hashed_backend_name(name) and (tool := await target.find()):
             name, variant = tool.name, f"alias {call.name} {variant}"  # The tool's policy holds under any alias.
-        return changed(call, name=name, variant=variant), _FastMCPHost(self, ctx, target)
+        return changed(call, name=name, variant=call.variant + variant), _FastMCPHost(self, ctx, target)
 
 
 class _Target(NamedTuple):

@@ -90,7 +90,9 @@ class Proxy:
             elif reads and path == _HEALTH:
                 return await self._health(send)
             elif not (reads and metadata and path[metadata.end() :] in ("", self._path)):
-                return await rejection(404, f"The MCP endpoint is {self._path}.").send(send)
+                return await rejection(404, f"The MCP endpoint is {self._path}, as in the proxy's upstream URL.").send(
+                    send
+                )
             # Before the guard looks: `Connection: x-user` must not take away a header that it has judged.
             scope = {**scope, "path": path, "headers": _end_to_end(scope["headers"])}
         with contextlib.suppress(Broken):  # The response had begun. The server cuts it short, so the client knows.
@@ -120,12 +122,12 @@ class Forwarder:
             raise ValueError("The upstream must read http(s)://host[:port]/path, with no password or query.") from None
         self._call_timeout = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=timeout)
         self._stream_timeout = aiohttp.ClientTimeout(total=None, sock_connect=5)
-        self._streams: set[asyncio.Future[Any]] = set()
+        self._streams: set[aiohttp.ClientResponse] = set()
 
     def end_streams(self) -> None:
         """Streams that only listen have no end of their own, and would hold up a shutdown."""
         for listening in self._streams:
-            listening.cancel()
+            listening.content.feed_eof()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -135,14 +137,11 @@ class Forwarder:
         listens = scope["method"] == "GET" or (b"mcp-method", b"subscriptions/listen") in scope["headers"]
         forwarding = asyncio.ensure_future(self._forward(scope, body, send, listens=listens))
         client_gone = asyncio.ensure_future(receive())
-        if listens:
-            self._streams.add(forwarding)
         try:
             await asyncio.wait([forwarding, client_gone], return_when=asyncio.FIRST_COMPLETED)
-            if forwarding.done() and not forwarding.cancelled():
+            if forwarding.done():
                 forwarding.result()
         finally:
-            self._streams.discard(forwarding)
             forwarding.cancel()
             client_gone.cancel()
 
@@ -172,11 +171,15 @@ class Forwarder:
             # A Location would send the client around the proxy.
             answered = without(_end_to_end(list(response.raw_headers)), (b"date", b"location"))
             await send({"type": "http.response.start", "status": response.status, "headers": answered})
+            if listens:
+                self._streams.add(response)
             try:
                 async for chunk in response.content.iter_any():
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise Broken(f"its response broke off with {type(error).__name__}") from None
+            finally:
+                self._streams.discard(response)
             await send({"type": "http.response.body"})
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:

@@ -19,8 +19,9 @@ from pydantic import BaseModel, RootModel, ValidationError
 
 from .. import outcomes
 from ..call import ASKING_METHODS, MODERN, Call
+from ..errors import NotRun
 from ..guard import Guard
-from ..host import Host
+from ..host import Host, Identity
 from ..jsontext import Json
 from ..leg import Leg
 from ..telemetry import log
@@ -52,6 +53,10 @@ class Middleware:
 
     def access_token(self) -> AccessToken | None:
         return get_access_token()
+
+    def never_ran(self, call: Call, error: MCPError) -> bool:
+        """Whether this error certainly came before the handler."""
+        return False
 
     async def names(self) -> Collection[str] | None:
         """The names of all tools and prompts, if they can be had without a request."""
@@ -89,18 +94,12 @@ class Middleware:
             fields["headers"] = LazyHeaders(ctx.request.scope["headers"])
         if ctx.protocol_version < MODERN:
             fields["capabilities"] = _wire(ctx.session.client_capabilities)
-        token = self.access_token()
-        subject = token and (token.subject or (token.claims or {}).get("sub"))
-        if self._bind_principal:
-            fields["principal"] = self._bind_principal(ctx)
-        elif token:
-            identity = [token.client_id, (token.claims or {}).get("iss"), subject]
-            fields["principal"] = json.dumps(identity, separators=(",", ":"), default=str)
+        identity = self._identify(ctx, fields)
         call = read_call(ctx.method, ctx.params, **fields)
         if call is None:
             raise MCPError(**_MALFORMED["error"])
         call, host = await self.call_for(ctx, call)
-        host.identity = "chosen" if self._bind_principal else "client only" if token and not subject else "verified"
+        host.identity = identity
         if not self._names_compared and self.settings.has_policies:
             self._names_compared = True
             with contextlib.suppress(MCPError):
@@ -113,17 +112,40 @@ class Middleware:
                 inner = ctx if params == ctx.params else dataclasses.replace(ctx, params=params)
                 return {"result": _wire(await call_next(inner))}
             except MCPError as error:
+                if self.never_ran(call, error):
+                    raise NotRun(error) from None
                 return outcomes.error(error.code, error.message, error.data)
             except ValidationError:
                 return _MALFORMED
 
-        reply = await Leg(self.settings, call, handler, host).serve()
+        try:
+            reply = await Leg(self.settings, call, handler, host).serve()
+        except NotRun as rejected:
+            raise rejected.args[0] from None
         if "error" in reply:
             raise MCPError(reply["error"]["code"], reply["error"]["message"], reply["error"].get("data"))
         result: Json = reply["result"]
         if ctx.protocol_version >= MODERN and outcomes.SERVER_INFO not in (meta := result.get("_meta") or {}):
             result = {**result, "_meta": {**meta, outcomes.SERVER_INFO: self.low.server_info_stamp}}
         return result
+
+    def _identify(self, ctx: Context, fields: Json) -> Identity:
+        """Put the caller into the `fields` of a `Call`."""
+        if self._bind_principal:
+            try:
+                fields["principal"] = self._bind_principal(ctx)
+            except Exception:  # The SDK calls it only for state, so it may fail for a call that has none.
+                fields["variant"] = secrets.token_hex(16)  # No token opens for this call, nor one made for it.
+                return "shared"
+            return "verified" if fields["principal"] is None else "chosen"
+        if (token := self.access_token()) is None:
+            return "verified"
+        claims = token.claims or {}
+        subject = token.subject or claims.get("sub")
+        fields["principal"] = json.dumps(
+            [token.client_id, claims.get("iss"), subject], separators=(",", ":"), default=str
+        )
+        return "verified" if subject else "shared"
 
     def _around(self, lifespan: Any) -> Any:
         entered = 0  # Some transports enter the lifespan once for each connection.

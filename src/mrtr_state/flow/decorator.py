@@ -24,7 +24,7 @@ _WHY = {
     "cancel": "the user dismissed it",
     "cannot_ask": "this client cannot be asked",
     "no_options": "there is nothing to choose from",
-    "gave_up": "it was asked too often",
+    "gave_up": "it was asked too often, or the call has used up its questions",
 }
 _MAY_HAVE_ACTED = ("outcome_unknown", "in_progress", "already_done")
 
@@ -55,7 +55,7 @@ def interactive(fn: F) -> F:
                 return fn(*args[:position], flow, *args[position:], **fresh)
             return fn(*args, **fresh, **{name: flow})
 
-        return await _play(turn, call)
+        return await _play(turn, fn.__name__, call)
 
     visible = [parameter for parameter in parameters if parameter.name != name]
     annotations = {each.name: each.annotation for each in visible} | {"return": signature.return_annotation}
@@ -78,12 +78,13 @@ def _take_turn(name: str) -> Turn:
     return turn
 
 
-async def _play(turn: Turn, call: Callable[[Flow], Awaitable[Any]]) -> Any:
+async def _play(turn: Turn, name: str, call: Callable[[Flow], Awaitable[Any]]) -> Any:
     turn.acted = True  # until the journal says otherwise
     journal, replay, rounds = Journal(), None, itertools.count()
     try:
         journal = Journal.load(turn.call.state)
-        turn.acted = bool(journal.steps())
+        journal.crashed |= turn.taken_over
+        turn.acted = journal.may_have_acted()
         journal.receive(turn.call.answers, turn.tries)
         while True:
             replay = Replay(turn, journal, last_round=next(rounds) == limits.ROUNDS)
@@ -95,6 +96,8 @@ async def _play(turn: Turn, call: Callable[[Flow], Awaitable[Any]]) -> Any:
             answer = await turn.consult(turn, result.key, result.request, result.shown)
             journal.receive({result.key: answer}, turn.tries)
     except (Declined, NoEffect, Refused, FlowError) as error:
+        if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.
+            log.error("The handler %s broke a rule of Flow. Its reply says which.", name)
         turn.reply = _failure(turn, error, journal, replay.offered if replay else {})
         return turn.host.leave(turn.reply, error)
     turn.reply = outcomes.question({result.key: result.shown}, journal.dump())
@@ -129,5 +132,4 @@ def _failure(turn: Turn, error: Exception, journal: Journal, offered: dict[str, 
         if error.reason == "cannot_ask" and error.key in offered:
             detail += f" Ask the user yourself, and call again with their choice of: {', '.join(offered[error.key])}."
         return outcomes.refusal(call, Refused("declined", detail), harmless=turn.harmless)
-    log.error("An @interactive handler broke a rule of Flow. Its reply says which.")
     return outcomes.failure(call, f"{error} {history}", harmless=turn.harmless)

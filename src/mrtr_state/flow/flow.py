@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast, overload
 
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
@@ -46,6 +46,11 @@ class Flow:
 
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> NoReturn:
+        """A framework gets here only if it can see the parameter."""
+        raise RuntimeError("A handler with a Flow parameter needs @interactive, below the server's own decorator.")
 
     @_in_order
     async def ask(
@@ -106,7 +111,7 @@ class Flow:
 
     @_in_order
     async def confirm(self, key: str, message: str) -> None:
-        """Return only after an explicit yes to exactly this message."""
+        """Return, with no value, only after an explicit yes to exactly this message. A no raises `Declined`."""
 
         async def judge(note: Note, content: Json) -> None:
             if content[key] is not True:

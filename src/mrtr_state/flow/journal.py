@@ -1,5 +1,6 @@
 """What a flow has asked and done. It is the handler's state, so it travels in the continuation."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -13,7 +14,11 @@ _APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the use
 
 
 class FlowError(RuntimeError):
-    """The handler broke a rule of `Flow`. The caller sees the message."""
+    """The handler broke a rule of `Flow`. The caller sees the message, and which steps ran."""
+
+
+class FlowTypeError(FlowError, TypeError):
+    """The handler passed something that a flow call cannot use."""
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -25,17 +30,23 @@ class Note(msgspec.Struct, omit_defaults=True):
     value: Any = None
     """A step's result, or what was made of an answer."""
     settled: bool = False
+    was_yes: bool | None = None
+    """The earlier answer to an approval that is being asked again."""
+    stale: bool = False
+    """Whether an approval before this step has since been reversed."""
 
 
 class Journal(msgspec.Struct):
     format: Literal[1] = 1
     notes: dict[str, Note] = {}
     pending: str | None = None
+    crashed: bool = False
+    """Whether a leg died and was taken over. It may have run steps that are not noted."""
 
     @staticmethod
     def load(state: str | None) -> "Journal":
         try:
-            return Journal() if state is None else msgspec.convert(jsontext.loads(state.encode()), Journal)
+            return Journal() if state is None else msgspec.convert(json.loads(state), Journal)
         except ValueError:
             raise FlowError("This flow began under a handler of another kind. Start the call again.") from None
 
@@ -46,17 +57,18 @@ class Journal(msgspec.Struct):
         if self.pending is not None and answers:
             note = self.notes[self.pending]
             note.answer, note.asks = answers[self.pending], tries + 1
+            if note.was_yes not in (None, _is_yes(answers[self.pending])):
+                self._forget_after(self.pending)
         self.pending = None
 
     def withdraw(self, key: str) -> None:
-        """Forget an answer, and what was read on the strength of it."""
+        """Forget an answer. What followed an approval stands unless the next answer reverses it."""
         note = self.notes[key]
+        if note.kind in _APPROVALS:
+            note.was_yes = _is_yes(note.answer or {})
+        else:
+            self._forget_after(key)
         note.answer = note.value = None
-        if note.kind not in _APPROVALS:
-            keys = list(self.notes)
-            for later in keys[keys.index(key) :]:
-                if self.notes[later].kind == "remember":
-                    del self.notes[later]
 
     def settle(self, key: str) -> None:
         note = self.notes.get(key)
@@ -67,9 +79,27 @@ class Journal(msgspec.Struct):
         """The answers and steps that a later leg may not skip."""
         return {key for key, note in self.notes.items() if note.answer is not None or note.kind == "step"}
 
-    def steps(self) -> list[str]:
-        return [key for key, note in self.notes.items() if note.kind == "step"]
+    def may_have_acted(self) -> bool:
+        return self.crashed or any(note.kind == "step" for note in self.notes.values())
 
     def history(self) -> str:
-        steps = self.steps()
-        return f"Steps that ran: {', '.join(map(repr, steps))}." if steps else "No step ran."
+        steps = [repr(key) for key, note in self.notes.items() if note.kind == "step"]
+        if self.crashed:
+            steps.append("any of an attempt that crashed")
+        return f"Steps that ran: {', '.join(steps)}." if steps else "No step ran."
+
+    def _forget_after(self, key: str) -> None:
+        """Whatever was read, answered or done after an answer may depend on it."""
+        keys = list(self.notes)
+        for later in keys[keys.index(key) + 1 :]:
+            note = self.notes[later]
+            if note.kind == "remember":
+                del self.notes[later]
+            elif note.kind == "step":
+                note.stale = True
+            elif not note.settled:
+                note.answer = note.value = None
+
+
+def _is_yes(answer: Json) -> bool:
+    return answer.get("action") == "accept" and all(answer.get("content", {}).values())

@@ -12,7 +12,7 @@ from ..host import Turn
 from ..jsontext import Json
 from ..validation.answers import is_refusal, with_reason
 from ..validation.capabilities import missing_capabilities
-from .journal import FlowError, Journal, Kind, Note
+from .journal import FlowError, FlowTypeError, Journal, Kind, Note
 from .order import Order, Pending
 from .values import result_codec
 
@@ -33,7 +33,7 @@ class Replay:
 
     def reach(self, key: str, kind: Kind) -> Note | None:
         if not isinstance(key, str):
-            raise TypeError("The key of a flow call must be a string.")
+            raise FlowTypeError("The key of a flow call must be a string.")
         note = self.journal.notes.get(key)
         if key in self._used or (note and note.kind != kind):
             raise FlowError(f"The key {key!r} is used twice. Give each question and step its own, in a loop too.")
@@ -69,18 +69,20 @@ class Replay:
             except InvalidAnswer as invalid:
                 reason = str(invalid)
             self.journal.withdraw(key)
+            self.turn.withdrew = True
 
         if content := stand_in(note):
             note = self.journal.notes[key] = Note(kind, fingerprint, answer={"action": "accept", "content": content})
             return await judge(note, content)
-        asks = note.asks if note else 0
+        note = note or Note(kind)
         if self._failed_step is not None:
             raise FlowError(f"Step {self._failed_step!r} failed and may have acted, so nothing more is asked.")
         if not self.can_ask(request):
             self.decline(key, "cannot_ask")
-        if asks >= limits.TRIES or self._last_round:
+        if note.asks >= limits.TRIES or self._last_round:
             self.decline(key, "gave_up")
-        self.journal.notes[key], self.journal.pending, self.turn.tries = Note(kind, fingerprint, asks), key, asks
+        note.fingerprint = fingerprint
+        self.journal.notes[key], self.journal.pending, self.turn.tries = note, key, note.asks
         raise Pending(key, request, with_reason(request, reason) if reason else request)
 
     def can_ask(self, request: Json) -> bool:
@@ -96,6 +98,8 @@ class Replay:
         """The recorded result of a step or a read. The function runs only if there is none."""
         codec = result_codec(key, fn)
         if note := self.reach(key, kind):
+            if note.stale and not self.order.cleaning_up:
+                raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
             return codec.load(note.value)
         if kind == "step":
             self._begin_step(key)
@@ -133,5 +137,5 @@ class Replay:
             skipped = ", ".join(map(repr, sorted(self._unreached)))
             raise FlowError(
                 f"{what}, but skipped {skipped} of an earlier leg, so the call was stopped. Things may have changed "
-                "since then: check them, and start again."
+                "since then: check them, and start again. A loop over what its steps change needs flow.remember."
             )

@@ -9,6 +9,7 @@ from pydantic import BaseModel, PydanticUserError
 from ..jsontext import Json
 from ..validation.answers import ELICIT
 from ..validation.schemas import branches
+from .journal import FlowTypeError
 
 Options = list[str] | tuple[str, ...] | Mapping[str, str]
 
@@ -37,7 +38,7 @@ def one_field(message: str, name: str, field: Json) -> Json:
 def choices(options: Options, titled: str) -> Json:
     """`titled` is the keyword for options with labels: `oneOf` for one choice, `anyOf` for several."""
     if not isinstance(options, (list, tuple, Mapping)) or not all(isinstance(value, str) for value in options):
-        raise TypeError("options must be a list or tuple of strings, or a mapping from each value to its label.")
+        raise FlowTypeError("options must be a list or tuple of strings, or a mapping from each value to its label.")
     if isinstance(options, Mapping):
         return {"type": "string", titled: [{"const": value, "title": str(label)} for value, label in options.items()]}
     return {"type": "string", "enum": list(dict.fromkeys(options))}
@@ -46,13 +47,17 @@ def choices(options: Options, titled: str) -> Json:
 @lru_cache(maxsize=256)
 def schema_of(model: type[BaseModel]) -> Json:
     """Only what the protocol's forms know. The model's other rules are applied to the answer."""
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise FlowTypeError("flow.ask needs a pydantic model class. For one value, use a model with one field.")
     try:
         root = model.model_json_schema()
     except PydanticUserError as error:
-        raise TypeError(f"The fields of {model.__name__} ({', '.join(model.model_fields)}) make no form.") from error
+        raise FlowTypeError(
+            f"The fields of {model.__name__} ({', '.join(model.model_fields)}) make no form."
+        ) from error
     whole = {key: value for branch in branches(root, root) for key, value in branch.items()}
     if "properties" not in whole:
-        raise TypeError(f"{model.__name__} has no named fields, so it makes no form.")
+        raise FlowTypeError(f"{model.__name__} has no named fields, so it makes no form.")
     fields = {name: _field(f"{model.__name__}.{name}", field, root) for name, field in whole["properties"].items()}
     return {"type": "object", "properties": fields, "required": whole.get("required", [])}
 
@@ -67,7 +72,7 @@ def _field(name: str, field: Json, root: Json) -> Json:
     if source.get("format") in _FORMATS:
         flat["format"] = source["format"]
     elif source.get("format") == "password":
-        raise TypeError(f"{name} is a secret, which a form must not ask for. Use flow.visit.")
+        raise FlowTypeError(f"{name} is a secret, which a form must not ask for. Use flow.visit.")
     if values := _values(source):
         flat["enum"] = values if kind == "string" else _inexpressible(name)
     if kind == "array":
@@ -91,4 +96,6 @@ def _values(schema: Mapping[str, Any]) -> list[Any]:
 
 
 def _inexpressible(name: str) -> NoReturn:
-    raise TypeError(f"A form cannot express {name}. Use text, a number, a boolean, or one or more of a set of strings.")
+    raise FlowTypeError(
+        f"A form cannot express {name}. Use text, a number, a boolean, or one or more of a set of strings."
+    )

@@ -1,5 +1,7 @@
 """Python values into the journal and back, so that every leg sees the same type."""
 
+import contextlib
+import copy
 import functools
 import inspect
 import typing
@@ -11,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from .. import jsontext
 from ..errors import InvalidAnswer
-from ..jsontext import Json
+from ..jsontext import SCALARS, Json
+from .journal import FlowTypeError
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -22,6 +25,7 @@ class Codec:
     def __init__(self, annotation: Any) -> None:
         # A model takes no config from outside; a tuple around it does.
         self._adapter: TypeAdapter[tuple[Any]] = TypeAdapter(tuple[annotation], config=_LOSSLESS)
+        self.masks = "'writeOnly': True" in repr(self._adapter.json_schema())
 
     def dump(self, value: object) -> str:
         return self._adapter.dump_json((value,), round_trip=True, by_alias=True, warnings=False).decode()
@@ -34,18 +38,25 @@ _codec: Callable[[Any], Codec] = functools.lru_cache(maxsize=256)(Codec)
 
 
 def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
+    if not callable(fn):
+        raise FlowTypeError(f"{key!r} needs a function, and then its arguments. It got the result of a call.")
     while isinstance(fn, functools.partial):
         fn = fn.func
     target = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
     try:
         # Only the return annotation is resolved: the others may name types that exist for type checkers alone.
         only_return = SimpleNamespace(__annotations__={"return": target.__annotations__["return"]})
-        return _codec(typing.get_type_hints(only_return, target.__globals__, include_extras=True)["return"])
+        codec = _codec(typing.get_type_hints(only_return, target.__globals__, include_extras=True)["return"])
     except Exception as error:
-        raise TypeError(
-            f"The function for {key!r} needs a return annotation that pydantic can store, such as `-> None` or "
-            "`-> str`. Wrap a lambda or a built-in in a def that has one."
+        raise FlowTypeError(
+            f"The function for {key!r} needs a return annotation that exists at run time and that pydantic can store, "
+            "such as `-> None` or `-> str`. Wrap a lambda, a built-in or a mock in a def that has one."
         ) from error
+    if codec.masks:
+        raise FlowTypeError(
+            f"The result of {key!r} has a pydantic secret, which would be stored as asterisks. Use str."
+        )
+    return codec
 
 
 def validated(model: type[M], content: Json) -> M:
@@ -53,25 +64,32 @@ def validated(model: type[M], content: Json) -> M:
         return model.model_validate_json(jsontext.dumps(content))
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        field = f"{first['loc'][0]}: " if first["loc"] else ""
-        raise InvalidAnswer(field + first["msg"].removeprefix("Value error, ")) from None
+    name = first["loc"][0] if first["loc"] else None
+    if content.get(str(name)) == "":  # A skipped field, under a rule that the form could not state.
+        return validated(model, {other: value for other, value in content.items() if other != name})
+    raise InvalidAnswer(("" if name is None else f"{name}: ") + first["msg"].removeprefix("Value error, "))
 
 
 def frozen(answer: BaseModel) -> Json:
-    fields = type(answer).model_fields.items()
-    values = {
-        name: _codec(field.annotation).dump(value)
-        for name, field in fields
-        if (value := getattr(answer, name)) is not None
-    }
-    return {"values": values, "set": sorted(answer.model_fields_set)}
+    """Raises unless `thawed` gives the same answer back."""
+    model, plain, typed = type(answer), {}, {}
+    with contextlib.suppress(ValueError):
+        for name, field in model.model_fields.items():
+            value = getattr(answer, name)
+            if all(type(each) in SCALARS for each in (value if type(value) is list else [value])):
+                plain[name] = copy.copy(value)
+            else:
+                typed[name] = _codec(field.annotation).dump(value)
+        kept = {"plain": plain, "typed": typed, "set": sorted(answer.model_fields_set)}
+        if thawed(model, kept) == answer:
+            return kept
+    raise FlowTypeError(
+        f"An answer to {model.__name__} would change when it is stored. Let its validators only check, "
+        "and convert values or set private attributes in the handler."
+    )
 
 
 def thawed(model: type[M], kept: Json) -> M:
     """The model as it was judged, without running its validators again."""
-    texts = kept["values"]
-    values = {
-        name: _codec(field.annotation).load(texts[name]) if name in texts else None
-        for name, field in model.model_fields.items()
-    }
-    return model.model_construct(set(kept["set"]), **values)
+    typed = {name: _codec(model.model_fields[name].annotation).load(text) for name, text in kept["typed"].items()}
+    return model.model_construct(set(kept["set"]), **copy.deepcopy(kept["plain"]), **typed)

@@ -142,7 +142,7 @@ class RedisStore:
                 if reply == 1 and confirmed and confirmed[0] < replicas:
                     raise StoreError(f"Only {confirmed[0]} of {replicas} Redis replicas confirmed a write.")
                 return reply
-        raise StoreError(f"Redis failed with {failure}.")
+        raise StoreError(f"Redis failed with {failure}. Check that it is up, and the store's URL.")
 
 
 class _Pool:

@@ -22,6 +22,6 @@ def open_store(url: str) -> Store | None:
 
             return RedisStore(url)
     raise ValueError(
-        'The store must be "memory://", "sqlite:///relative/path", "sqlite:////absolute/path", "redis://host", '
-        '"rediss://host" or "none", without quotes.'
+        'store= or MRTR_STATE_STORE must be "memory://", "sqlite:///relative/path", "sqlite:////absolute/path", '
+        '"redis://host", "rediss://host" or "none", without quotes.'
     )

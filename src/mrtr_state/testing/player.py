@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from .. import outcomes
 from ..call import Call
@@ -32,7 +32,7 @@ async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **
     `confirm` and `visit`, text for `sample`, URIs for `roots`, `None` to decline, or a wire dict with an `action`.
     An iterator gives one answer for each time that the key is asked. A function is called with the message.
     """
-    settings, client = Guard()._settings, _Client()
+    settings, client = Guard(store="memory://")._settings, _Client()
     returned: list[T] = []
 
     async def handler(call: Call) -> Json:
@@ -64,8 +64,7 @@ def _response(key: str, request: Json, answers: Mapping[str, Any]) -> Any:
     answer = answer(message) if callable(answer) else answer
     if answer is unanswered:
         raise AssertionError(f"The handler asked {key!r}, and the test has no answer for it: {message}")
-    if isinstance(answer, BaseModel):
-        answer = answer.model_dump(mode="json", by_alias=True)
+    answer = to_jsonable_python(answer, by_alias=True)
 
     if request["method"] == SAMPLE and isinstance(answer, str):
         return {"role": "assistant", "model": "test", "content": {"type": "text", "text": answer}}

@@ -7,9 +7,14 @@ from urllib.parse import quote
 
 import jsonschema_rs
 
+from .. import jsontext
 from ..errors import InvalidAnswer
 from ..jsontext import Json
-from .schemas import branches, compiled, json_types
+from .schemas import BadQuestion, branches, compiled, json_types
+
+_TOOL = "urn:mrtr-state:tool"
+_EXPLAINED = 1 << 26  # bytes of answer times bytes of schema
+_UNEXPLAINED = "The answer does not fit the form."
 
 
 def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | None, given: Collection[str]) -> Json:
@@ -18,22 +23,11 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
         content = {}
     if not isinstance(content, Mapping):
         raise InvalidAnswer("The content must be an object.")
-    validators = [compiled(schema)]
     fields = schema.get("properties", {})
     values = {name: _value(name, content[name], field, schema) for name, field in fields.items() if name in content}
-
-    if input_schema:
-        compiled(input_schema)  # What follows relies on its shape.
-        arguments = input_schema.get("properties", {})
-        stand_ins = {
-            name: arguments[name]
-            for name in values
-            if name in arguments
-            and name not in given
-            and _same_type(json_types(fields[name], schema), json_types(arguments[name], input_schema))
-        }
-        if stand_ins:
-            validators.append(_argument_rules(input_schema, stand_ins))
+    omitted = [name for name in values if name not in given]
+    schemas = [schema, *_argument_rules(schema, omitted, input_schema or {})]
+    validators = list(map(compiled, schemas))
 
     # Clients send null or "" for a field that the user skipped. It is absent, unless the field takes that value.
     for name in [name for name, value in values.items() if value is None or value == ""]:
@@ -41,10 +35,10 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
             del values[name]
 
     for validator in validators:
-        try:
-            validator.validate(values)
-        except jsonschema_rs.ValidationError as error:
-            raise InvalidAnswer(_explain(error)) from None
+        if not validator.is_valid(values):
+            # An error holds a copy of the value for each branch that it failed.
+            affordable = len(jsontext.dumps(values)) * len(jsontext.dumps(schemas)) <= _EXPLAINED
+            raise InvalidAnswer(_explain(next(validator.iter_errors(values))) if affordable else _UNEXPLAINED)
     return values
 
 
@@ -72,11 +66,21 @@ def _same_type(field: set[str], argument: set[str]) -> bool:
     return not field or not argument or bool(field & argument - {"null"})
 
 
-def _argument_rules(input_schema: Mapping[str, Any], stand_ins: Json) -> jsonschema_rs.Validator:
-    """A schema for the standing-in fields alone. The tool's own is embedded whole, so that its `$ref`s hold."""
-    tool = {**input_schema, "$id": "urn:mrtr-state:tool"}
-    pointers = {name: {"$ref": f"urn:mrtr-state:tool#/properties/{_pointer(name)}"} for name in stand_ins}
-    return compiled({"properties": pointers, "$defs": {"tool": tool}})
+def _argument_rules(form: Json, omitted: list[str], tool: Mapping[str, Any]) -> list[Json]:
+    """A schema for the fields that stand in for arguments, if there are any."""
+    arguments = tool.get("properties")
+    if not isinstance(arguments, Mapping) or not (names := [name for name in omitted if name in arguments]):
+        return []
+    try:
+        compiled(tool)
+    except BadQuestion as bad:
+        raise BadQuestion(f"{bad} It is the tool's input schema: mend it, or set Policy(input_schema=False).") from None
+    pointers = {
+        name: {"$ref": f"{_TOOL}#/properties/{_pointer(name)}"}
+        for name in names
+        if _same_type(json_types(form["properties"][name], form), json_types(arguments[name], tool))
+    }
+    return [{"properties": pointers, "$defs": {"tool": {**tool, "$id": _TOOL}}}]  # whole, so that its `$ref`s hold
 
 
 def _pointer(name: str) -> str:

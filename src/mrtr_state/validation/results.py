@@ -9,16 +9,24 @@ from pydantic.alias_generators import to_camel
 class Shape(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, alias_generator=to_camel, defer_build=True)
 
+    meta: dict[str, Any] | None = Field(None, alias="_meta")
+
 
 class Text(Shape):
     type: Literal["text"]
     text: str
+    annotations: dict[str, Any] | None = None
 
 
 class Media(Shape):
     type: Literal["image", "audio"]
     data: str
     mime_type: str
+    annotations: dict[str, Any] | None = None
+
+
+class Resource(Shape, extra="allow"):
+    type: Literal["resource", "resource_link"]
 
 
 class ToolUse(Shape):
@@ -26,13 +34,13 @@ class ToolUse(Shape):
     id: str
     name: str
     input: dict[str, Any]
-    meta: dict[str, Any] | None = Field(None, alias="_meta")  # Servers must hand it back in the next request.
 
 
 class ToolResult(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Text | Media, Field(discriminator="type")]], Field(fail_fast=True)]
+    content: Annotated[list[Annotated[Text | Media | Resource, Field(discriminator="type")]], Field(fail_fast=True)]
+    structured_content: Any = None
     is_error: bool | None = None
 
 

@@ -32,6 +32,7 @@ class Exchange:
         self._events: EventReader | None = None
         self._body = bytearray()
         self._hung_up = asyncio.Event()
+        self._client_left = False
         self._outcome: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
 
     async def request(self, scope: Scope, message: Json, client: Receive | None = None) -> Json:
@@ -48,7 +49,8 @@ class Exchange:
         try:
             return await self._outcome
         except Broken as broken:
-            log.error("The upstream gave no usable reply: %s.", broken)
+            if not self._client_left:
+                log.error("The upstream gave no usable reply: %s.", broken)
             raise Refused("outcome_unknown", f"The server behind the guard gave no usable reply: {broken}.") from None
         except asyncio.CancelledError:
             task.cancel()
@@ -61,6 +63,7 @@ class Exchange:
     async def _hang_up(self, client: Receive | None) -> Message:
         if client:
             await client()
+            self._client_left = True
         if not client or self._outcome.done():
             await self._hung_up.wait()
         return {"type": "http.disconnect"}

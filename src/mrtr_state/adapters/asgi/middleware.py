@@ -17,7 +17,7 @@ from . import parsing
 from .catalog import Catalog
 from .exchange import Exchange
 from .http import REQUEST_BYTES, App, Message, Receive, Response, Scope, Send, read_body, rejection, with_body, without
-from .origins import Origins
+from .origins import Origins, readable_from
 from .responder import Responder
 
 
@@ -51,6 +51,7 @@ class GuardMiddleware:
         self._path = path.strip().strip("/").lower()
         self._origins = Origins(allowed_hosts, allowed_origins)
         self._tasks = Tasks()
+        self._claimed: set[tuple[str | None, object]] = set()  # by session and request id
         self._catalog = Catalog(app, self._tasks)
         self._names_compared = not self._settings.has_policies
         self._settings.serving_http()
@@ -60,8 +61,14 @@ class GuardMiddleware:
             return await self._app(scope, lambda: self._lifespan_event(receive), send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = read_headers(scope["headers"])
         try:
-            await self._route(scope, receive, send)
+            if not self._is_endpoint(scope, headers):
+                return await self._app(scope, receive, send)
+            self._origins.check(scope, headers)
+            if "origin" in headers and scope["method"] == "POST":
+                send = readable_from(headers["origin"], send)
+            await self._route(scope, receive, send, headers)
         except Response as response:
             await response.send(send)
 
@@ -72,15 +79,20 @@ class GuardMiddleware:
             await self._tasks.drain(2)
         return message
 
-    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = read_headers(scope["headers"])
-        paths = (scope["path"], scope["path"].removeprefix(scope.get("root_path", "")))
-        if not any(path.strip("/").lower() == self._path for path in paths):
-            if "mcp-method" in headers:  # A wrong `path` must not leave the real endpoint open in silence.
-                raise rejection(404, "This is not the guarded MCP endpoint. The operator sets it with `path`.")
-            return await self._app(scope, receive, send)
+    def _is_endpoint(self, scope: Scope, headers: Mapping[str, str]) -> bool:
+        """Raises a `Response` for a request that may reach the app's MCP handler by another path."""
+        paths = {
+            path.strip("/").lower() for path in (scope["path"], scope["path"].removeprefix(scope.get("root_path", "")))
+        }
+        if self._path in paths:
+            return True
+        below = not self._path or any(path.startswith(f"{self._path}/") for path in paths)  # as a mounted app serves
+        harmless = scope["method"] in ("GET", "HEAD", "OPTIONS") and "last-event-id" not in headers
+        if "mcp-method" in headers or (below and not harmless):
+            raise rejection(404, "This is not the guarded MCP endpoint. The operator sets it with `path`.")
+        return False
 
-        self._origins.check(scope, headers)
+    async def _route(self, scope: Scope, receive: Receive, send: Send, headers: dict[str, str]) -> None:
         # A resumed stream would bring a reply, state and all, past the guard.
         scope = {**scope, "headers": without(scope["headers"], (b"last-event-id",))}
         if scope["method"] != "POST":
@@ -93,6 +105,10 @@ class GuardMiddleware:
             raise rejection(413, "A request may take 16 MiB.")
         message = parsing.parse(await read_body(receive))
         version = parsing.protocol_version(message, headers)
+        match message:  # An older client's way to hang up. A claimed leg must go on.
+            case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
+                if (headers.get("mcp-session-id"), id) in self._claimed:
+                    raise Response(202, [], b"")
         if message.get("method") not in ASKING_METHODS:
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
@@ -129,14 +145,20 @@ class GuardMiddleware:
             turn = current_turn.get()
             assert turn
             forwarded = {**message, "params": write_params(message["params"], call)}
-            return await exchange.request(scope, forwarded, None if turn.claimed else receive)
+            if not turn.claimed:
+                return await exchange.request(scope, forwarded, receive)
+            self._claimed.add(name := (call.headers.get("mcp-session-id"), message["id"]))
+            try:
+                return await exchange.request(scope, forwarded)
+            finally:
+                self._claimed.discard(name)
 
         try:
             reply = await Leg(self._settings, call, handler, _Upstream(self._catalog, scope, message["id"])).serve()
         except asyncio.CancelledError:
             responder.close()
             raise
-        status = exchange.status if "error" in reply and exchange.status in (400, 404) else 200
+        status = exchange.status if "error" in reply and 400 <= exchange.status < 500 else 200
         await responder.finish(reply, status, without(exchange.headers, (b"content-encoding",)))
 
 

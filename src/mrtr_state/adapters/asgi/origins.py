@@ -5,7 +5,9 @@ import ipaddress
 from collections.abc import Iterable, Mapping
 from urllib.parse import urlsplit
 
-from .http import Scope, rejection
+from .http import Message, Scope, Send, rejection
+
+_ALLOW = b"access-control-allow-origin"
 
 
 class Origins:
@@ -31,6 +33,18 @@ class Origins:
         if not (_is_loopback(host) and _is_loopback(_hostname(origin))):
             text = "This Origin is not allowed. The operator can add it: --allow-origin, or allowed_origins."
             raise rejection(403, text)
+
+
+def readable_from(origin: str, send: Send) -> Send:
+    """Let a browser read the guard's own responses. The app's answer to the preflight has allowed the request."""
+
+    async def allowing(message: Message) -> None:
+        headers = list(message.get("headers", ()))
+        if message["type"] == "http.response.start" and all(name.lower() != _ALLOW for name, _ in headers):
+            message = {**message, "headers": [*headers, (_ALLOW, origin.encode("latin-1")), (b"vary", b"origin")]}
+        await send(message)
+
+    return allowing
 
 
 def _hostname(url: str) -> str:
