@@ -25,7 +25,7 @@ V1 = json.loads(TEXT)
 
 
 def each(kind):
-    return pytest.mark.parametrize("vector", V1[kind], ids=lambda vector: vector.get("name") or vector["json"])
+    return pytest.mark.parametrize("vector", V1[kind], ids=lambda vector: vector.get("name"))
 
 
 @pytest.fixture(autouse=True)

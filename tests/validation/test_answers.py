@@ -229,7 +229,7 @@ SPELLINGS = [{word: [INTEGER]} for word in ("anyOf", "oneOf", "allOf")]
 SPELLINGS += [{"const": 6}, {"anyOf": [INTEGER, False]}, {"$ref": "#/$defs/a~1b~0c%20d"}]
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS, ids=str)
+@pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_type_is_found_however_the_schema_spells_it(spelling):
     integer, text = (form({"properties": {"x": schema}, **NAMED}) for schema in (spelling, {"type": "string"}))
     assert repr(clean(integer, accept(x=6.0))) == repr(accept(x=6))
