@@ -72,7 +72,7 @@ def importers(*names):
 
 
 def test_frameworks_stay_in_the_adapters_redis_in_its_store_and_the_cipher_in_one_file():
-    assert importers(*FRAMEWORKS) == {"adapters/sdk.py", "adapters/fastmcp.py", "adapters/proxy.py"}
+    assert importers(*FRAMEWORKS) == {f"adapters/{name}.py" for name in ("sdk", "fastmcp", "proxy", "forwarder")}
     assert (importers("redis"), importers("cryptography")) == ({"stores/redis.py"}, {"keys.py"})
 
 

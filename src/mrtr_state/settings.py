@@ -130,7 +130,8 @@ def _choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:
     if store is None:
         if has_keys:
             raise ValueError(
-                "With keys and no store, workers would share tokens but not records. Set store= or MRTR_STATE_STORE: "
+                "With keys and no store, workers would share tokens but not records. Pass store=, or set "
+                "MRTR_STATE_STORE for Guard.from_env: "
                 '"redis://host", "sqlite:///path", "memory://" for one process, or "none" to do without single use.'
             )
         if any(os.environ.get(name, "").strip() for name in ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")):
@@ -144,7 +145,7 @@ def _choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:
     chosen = open_store(store) if isinstance(store, str) else store
     if not has_keys and chosen is not None and not isinstance(chosen, MemoryStore):
         raise ValueError(
-            "A shared store needs keys that all workers share. Set keys= or MRTR_STATE_KEYS; "
-            "make a key with `mrtr-state keygen`."
+            "A shared store needs keys that all workers share. Pass keys=, or set MRTR_STATE_KEYS for "
+            "Guard.from_env; make a key with `mrtr-state keygen`."
         )
     return chosen

@@ -14,7 +14,7 @@ def protect(server: object, guard: Guard | None = None) -> Guard:
 
         return FastMCPMiddleware(server, guard).install()
     if ("mcp", "MCPServer") in ancestry:
-        from .sdk import MCPServerMiddleware
+        from .mcpserver import MCPServerMiddleware
 
         return MCPServerMiddleware(server, guard).install()
     if ("mcp", "Server") in ancestry and hasattr(server, "middleware"):
