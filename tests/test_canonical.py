@@ -83,3 +83,7 @@ def test_numbers_and_lone_surrogates_survive_a_record():
     text = b"[19.90,1E+2,0.12345678901234567890123,123456789012345678901234567890,1.5]"
     assert jsontext.dumps(jsontext.loads(text)) == text
     assert jsontext.loads(jsontext.dumps(["\ud800"])) == ["\ud800"]
+
+
+def test_the_edges_of_a_plain_integer():
+    assert canonical(-(2**63), 2**64 - 1).hex() == "92" + "d38000000000000000" + "cfffffffffffffffff"

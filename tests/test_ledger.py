@@ -273,13 +273,16 @@ async def test_closing_gives_running_legs_time_to_finish(desk, clock):
     assert (finished.text, type(cut_short), round(clock())) == ("effect 0", asyncio.CancelledError, 25)
 
 
-async def test_a_takeover_whose_answer_fails_the_check_asks_for_no_other(desk):
+@pytest.mark.parametrize("bad_tries", [0, 2])
+async def test_a_takeover_whose_answer_fails_the_check_asks_for_no_other(desk, bad_tries):
     def is_free(call, answers):
         if desk.effects:
             raise InvalidAnswer
 
     desk.configure(policy=Policy(rerun_after_crash=True, check=is_free))
     token = await desk.token(seconds=5)
+    for _ in range(bad_tries):
+        token = (await desk.leg(token, {}, seconds=5)).token
     await desk.crash(token, CINDER, seconds=5)
     await asyncio.sleep(30)
     assert ((await desk.leg(token, CINDER, seconds=5)).reason, desk.effects) == ("outcome_unknown", ["cinder"])
@@ -381,8 +384,8 @@ async def test_a_late_duplicate_goes_on_waiting_when_an_earlier_ones_poll_ends(d
 
 async def test_the_watch_for_a_lost_claim_ends_when_the_store_is_quiet_and_makes_room_for_the_next(desk):
     for _ in range(2):
-        desk.a.link.faults = ["lost request"] * 1000
-        await asyncio.gather(*(desk.leg(idempotency_key=str(n)) for n in range(1000)))
+        desk.a.link.faults = ["lost request"] * 1001
+        await asyncio.gather(*(desk.leg(idempotency_key=str(n)) for n in range(1001)))
         assert len(asyncio.all_tasks()) == 1 + 1000
         trips = desk.trips
         await asyncio.sleep(1.3)

@@ -307,7 +307,10 @@ async def test_kept_answers_count_towards_the_limit(desk):
     text = form({"properties": {"t": {"type": "string"}}})
     token = await desk.token(handler=returning(asks(dict.fromkeys("abc", text))))
     token = (await desk.leg(token, {"a": accept(t="x" * 3 * 2**20)})).token
-    assert (await desk.leg(token, {"b": accept(t="x" * 3 * 2**20)})).reason == "too_large"
+    assert "4 MiB" in (await desk.leg(token, {"b": accept(t="x" * 3 * 2**20)})).text
+    token = await desk.token(handler=returning(asks(dict.fromkeys("ab", text))))
+    exactly = {"a": accept(t="x" * (2**22 - len(jsontext.dumps({"a": accept(t="")}))))}
+    assert list((await desk.leg(token, exactly)).questions) == ["b"]
 
 
 @pytest.mark.parametrize("large", [says("x" * 2**20), says(object())])

@@ -67,6 +67,9 @@ async def test_each_leg_has_a_span_and_a_count(desk, seen):
     ]
     assert {each["method.name"] for each in short} == {"tools/call"}
     assert [each["store.time"] > 0 for each in short] == [True, True, True, False, False]
+    assert all(
+        span.attributes["mrtr_state.store.time"] * 1e9 <= span.end_time - span.start_time for span in seen.spans()
+    )
     counters = seen.counters()
     assert sum(point.value for point in counters["mrtr_state.legs"]) == 5
     stored = sum(point.value for point in counters["mrtr_state.store.time"])

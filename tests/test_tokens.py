@@ -100,3 +100,7 @@ def test_state_may_take_one_mebibyte():
 def test_a_principal_with_a_lone_surrogate_is_bound_like_any_other():
     one, other = (Call("tools/call", "book", {}, principal=name) for name in ("\ud800", "\ud801"))
     assert (SEALER.open(token := SEALER.seal("state", one), one), cause(token, other)) == ("state", "another principal")
+
+
+def test_a_token_is_read_up_to_its_limit():
+    assert [cause("A" * (9 * 2**20 + more)) for more in (0, 4)] == ["unknown format", "malformed"]

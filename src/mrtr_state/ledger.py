@@ -17,6 +17,7 @@ A record lists what was issued, not what was spent. So a store that loses it ref
 """
 
 import asyncio
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ from .telemetry import log
 from .tokens import Binding, expiry, has_passed
 
 _SPENT_TICKETS = 32  # An older opaque token is invalid, not `already_answered`.
-_LOOKS = 100  # Each look follows another worker's write, so only a broken store uses them up.
+_LOOKS = 100  # Each follows another request's write or poll. Past them, the answer is `in_progress`.
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -167,8 +168,9 @@ class Ledger:
         record = Record("running", attempt.binding, attempt.retain, lease=self._lease)
         continuation, answers = None, attempt.answers
         if before and take_over:  # It runs what the dead worker ran, whichever request found it dead.
+            assert before.answers
             record = replace(before, lease=self._lease)
-            continuation, answers = before.continuation, json.loads(before.answers or b"null")
+            continuation, answers = before.continuation, json.loads(before.answers)
         elif before and attempt.token:
             continuation = attempt.token.continuation
             spent = (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
@@ -195,21 +197,17 @@ class Ledger:
         return replace(record, reply=kept_reply, continuation=continuation), reply
 
     async def _next(self, flow: bytes, seen: Seen, deadline: float) -> Seen | None:
-        """The record once its running leg has ended or died. Duplicates in one process share one poll."""
+        """The record once its running leg has ended or died, or a poll has. Duplicates in one process share one."""
         loop = asyncio.get_running_loop()
         key = (loop, flow, seen.version)
-        while (patience := deadline - loop.time()) > 0:
+        if (patience := deadline - loop.time()) > 0:
             if key not in self._polls:
                 self._polls[key] = self.tasks.start(self._poll(flow, seen.version, deadline))
                 self._polls[key].add_done_callback(lambda _: self._polls.pop(key))
             done, _ = await asyncio.wait([self._polls[key]], timeout=patience)
-            for poll in done:
-                try:
-                    found = poll.result()
-                except Refused:  # The leg is running, so "nothing ran" would be untrue.
-                    raise Refused("in_progress") from None
-                if not _still_running(found, seen.version):
-                    return found
+            with contextlib.suppress(Refused):  # The leg is running, so "nothing ran" would be untrue.
+                for poll in done:
+                    return poll.result()
         raise Refused("in_progress")
 
     async def _poll(self, flow: bytes, version: bytes, deadline: float) -> Seen | None:
@@ -217,10 +215,7 @@ class Ledger:
         while True:
             await asyncio.sleep(pause)
             found = await self.records.read(flow)
-            if not _still_running(found, version) or asyncio.get_running_loop().time() >= deadline:
+            running = found is not None and found.version == version and found.alive
+            if not running or asyncio.get_running_loop().time() >= deadline:
                 return found
             pause = min(2 * pause, 0.1)
-
-
-def _still_running(seen: Seen | None, version: bytes) -> bool:
-    return seen is not None and seen.version == version and seen.alive

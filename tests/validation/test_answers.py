@@ -110,7 +110,7 @@ def test_a_field_of_another_type_does_not_stand_in():
     assert field({"type": "string"}, "", {"type": "string", "minLength": 1}) is ABSENT
 
 
-@pytest.mark.parametrize("name", ["a/b~c", "é %41#", "0"])
+@pytest.mark.parametrize("name", ["a/b~c", "~1", "é %41#", "0"])
 def test_a_fields_name_stays_text(name):
     input_schema = {"properties": {name: {"maximum": 8}}}
     request = form({"properties": {name: {"type": "integer"}}})
@@ -239,7 +239,7 @@ def test_a_type_is_found_however_the_schema_spells_it(spelling):
 
 def test_a_reference_that_leads_through_a_list_has_no_known_type_and_still_holds():
     request = form({"properties": {"x": {"$ref": "#/$defs/list/anyOf/0"}}, **NAMED})
-    assert [clean(request, accept(x=value)) for value in (6, "6")] == [accept(x=6), None]
+    assert [clean(request, accept(x=value)) for value in (6.0, "6")] == [accept(x=6), None]
 
 
 @pytest.mark.parametrize("items", [{"enum": ["a"]}, {"$ref": "#/$defs/option"}])
@@ -250,7 +250,11 @@ def test_an_option_counts_once_however_the_schema_spells_it(items):
 
 @pytest.mark.parametrize("nullable", [{"type": ["string", "null"]}, {"enum": ["a", None]}])
 def test_that_both_may_be_null_does_not_make_two_types_the_same(nullable):
-    assert field(nullable, "a", {"type": ["integer", "null"]}) == "a"
+    assert field(nullable, "a", {"type": ["integer", "null"]}) == field(nullable, "a", {"enum": [1, None]}) == "a"
+
+
+def test_an_argument_whose_type_is_behind_an_anchor_keeps_its_rules():
+    assert field(INTEGER, 9, {"$ref": "#few"}, **{"$defs": {"n": {"$anchor": "few", "maximum": 8}}}) is AGAIN
 
 
 def test_a_form_or_a_tool_without_properties():

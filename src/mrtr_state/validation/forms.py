@@ -84,7 +84,7 @@ def _argument_rules(form: Json, omitted: list[str], tool: Mapping[str, Any]) -> 
 
 
 def _pointer(name: str) -> str:
-    return quote(name.replace("~", "~0").replace("/", "~1"), safe="")
+    return quote(name.replace("~", "~0").replace("/", "~1"))
 
 
 def _explain(error: jsonschema_rs.ValidationError) -> str:
