@@ -400,3 +400,15 @@ async def test_only_a_store_errors_text_is_logged(desk, caplog, error, logged):
     desk.a.link.swap = failing
     await desk.leg()
     assert caplog.messages == [f"The store failed: {logged}"]
+
+
+async def test_with_no_wait_a_duplicate_does_not_poll(desk):
+    desk.configure(wait=0)
+    token = await desk.token(seconds=5)
+    leg = asyncio.create_task(desk.leg(token, CINDER, seconds=5))
+    await asyncio.sleep(1)
+    trips = desk.trips
+    assert (await desk.leg(token, CINDER, seconds=5)).reason == "in_progress"
+    await asyncio.sleep(1)
+    assert desk.trips - trips == 1
+    await leg
