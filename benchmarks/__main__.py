@@ -5,7 +5,13 @@ import asyncio
 
 from . import flows, growth, once, tokens
 
-SECTIONS = {"tokens": tokens.run, "flows": flows.run, "once": once.run, "growth": growth.run}
+SECTIONS = {
+    "tokens": tokens.run,
+    "flows": flows.run,
+    "once": once.run,
+    "growth": growth.of_one_flow,
+    "store": growth.of_the_store,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)} (default: all)")

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sqlite3
-import time
 import tracemalloc
 from collections.abc import Awaitable, Callable
 from contextlib import closing
@@ -91,7 +90,7 @@ def store_bytes(url: str) -> int:
         return int(db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0])
 
 
-async def of_the_store(counts: list[int]) -> None:
+async def of_the_store(quick: bool) -> None:
     """A flow on a store that fills up, in turn with one on a store of the same kind that stays almost empty."""
     rows = []
     with stores() as (urls, _), stores() as (empty_urls, _):
@@ -100,21 +99,14 @@ async def of_the_store(counts: list[int]) -> None:
             empty = Guard(keys=os.urandom(32), store=empty_urls[name], audience="bench", ttl=1)
             await flow(full)
             live, before = 0, store_bytes(urls[name])
-            for count in counts:
-                start = time.perf_counter()
+            for count in [100, 1000] if quick else [10_000, 100_000, 1_000_000]:
                 await fill(full, count - live)
-                rate = (count - live) / (time.perf_counter() - start)
                 each, memory = (store_bytes(urls[name]) - before) / count, psutil.Process().memory_info().rss / 1e6
                 result = await race({"full": partial(flow, full), "empty": partial(flow, empty)}, rounds=50, repeats=2)
-                time_cell = f"{result.microseconds('full'):.0f} µs ({result.ratio('full', 'empty'):.2f})"
-                rows.append([name, f"{count:,}", time_cell, f"{rate:.0f}/s", f"{each:.0f}", f"{memory:.0f} MB"])
+                time_cell = f"{result.ratio('full', 'empty'):.2f}"
+                rows.append([name, f"{count:,}", time_cell, f"{each:.0f}", f"{memory:.0f} MB"])
                 live = count + 100
             await full.aclose()
             await empty.aclose()
-    header = ["store", "live flows", "a flow (beside an empty store)", "filled at", "store bytes per flow", "worker"]
+    header = ["store", "live flows", "a flow's time, beside an empty store", "store bytes per flow", "worker"]
     table("Growth with the flows that the store holds", header, rows)
-
-
-async def run(quick: bool) -> None:
-    await of_the_store([100, 1000] if quick else [10_000, 100_000, 1_000_000])
-    await of_one_flow(quick)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import logging
 import traceback
 
@@ -23,8 +24,9 @@ MARK = "5ec2e7"
 SECRET_KEY = (MARK * 11)[:64]
 
 
-@pytest.fixture(scope="session")
+@functools.cache
 def exporters():
+    """A process can set its providers only once."""
     spans, points = InMemorySpanExporter(), InMemoryMetricReader({Counter: AggregationTemporality.DELTA})
     (provider := TracerProvider()).add_span_processor(SimpleSpanProcessor(spans))
     trace.set_tracer_provider(provider)
@@ -47,8 +49,8 @@ class Seen:
 
 
 @pytest.fixture
-def seen(exporters):
-    return Seen(*exporters)
+def seen():
+    return Seen(*exporters())
 
 
 async def test_each_leg_has_a_span_and_a_count(desk, seen):
