@@ -110,7 +110,7 @@ async def test_an_oversized_body_is_refused(server, upstream, chunked):
     size = 2**24 + 1
     body = b"transfer-encoding: chunked\r\n\r\n%x\r\n%s" % (size, b" " * size)
     writer.write(head + (body if chunked else b"content-length: %d\r\n\r\n" % size))
-    assert (await reader.readline(), upstream.requests) == (b"HTTP/1.1 413 Request Entity Too Large\r\n", [])
+    assert (await reader.readexactly(12), upstream.requests) == (b"HTTP/1.1 413", [])
     writer.close()
 
 
