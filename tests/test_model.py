@@ -66,9 +66,9 @@ class Fleet(RuleBasedStateMachine):
         self.requests.append(request)
         return request
 
-    @initialize(keyed=st.booleans(), worker=workers)
-    def begin(self, keyed, worker):
-        self.start(worker, "ann", "1" if keyed else None, 1, 0, 0.01)
+    @initialize(keyed=st.booleans(), worker=workers, seconds=st.sampled_from([0, 2]))
+    def begin(self, keyed, worker, seconds):
+        self.start(worker, "ann", "1" if keyed else None, 1, seconds, 3)
 
     @rule(
         worker=workers,
@@ -144,6 +144,19 @@ class Fleet(RuleBasedStateMachine):
             self.lost_writes_at.append(self.clock())
         else:
             self.saved = self.desk.snapshot()
+
+    @precondition(lambda self: self.questions)
+    @rule(worker=workers, other=workers, fault=st.sampled_from(["crash", "rollback"]), fresh=st.booleans())
+    def a_fault_hits_a_leg_that_then_comes_again(self, worker, other, fault, fresh):
+        """The single rules rarely line up like this."""
+        self.the_store_saves_or_rolls_back(False)
+        self.answer([(worker, CINDER)], -1, 1)
+        if fault == "crash":
+            self.a_worker_dies_and_maybe_comes_back_with_the_next_keys(worker, False)
+        else:
+            self.the_store_saves_or_rolls_back(True)
+        self.wait(LEASE + 1)
+        self.resend_or_start_again(other, -1, fresh, 1)
 
     @rule(first=workers, second=workers, keyed=st.booleans())
     def promise_6_a_correct_client_notices_nothing(self, first, second, keyed):
