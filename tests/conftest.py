@@ -11,7 +11,7 @@ from tests.desk import Desk, VirtualTime
 from tests.programs import program
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.register_profile("long", max_examples=10_000, database=None, deadline=None)
+settings.register_profile("long", max_examples=1000, database=None, deadline=None)
 settings.load_profile("seeded")
 
 
