@@ -105,7 +105,7 @@ async def run(quick: bool) -> dict[str, float]:
             table("Store trips", ["plain call", "flow", "flow, opaque", "flow, proxy"], [trips])
             assert trips == [0, 3, 4, 3]
 
-            races = await compare(wire, urls, rounds=2 if quick else 150)
+            races = await compare(wire, urls, rounds=2 if quick else 100)
             rows = [[n, *(f"{r.microseconds(n):.0f} µs ({r.ratio(n, 'bare SDK'):.2f})" for r in races)] for n in urls]
             header = ["server", "flow, official client", "plain call", "flow, minimal client", "plain call"]
             table("Time, and its multiple of the bare server's", header, rows)
@@ -113,7 +113,7 @@ async def run(quick: bool) -> dict[str, float]:
             loads: dict[str, list[str]] = {name: [] for name in ("bare SDK", *store_urls, "proxy, Redis")}
             for clients in (1, 16, 256):
                 for name, row in loads.items():
-                    row.append(await load(wire, urls[name], clients, max(clients, 16) if quick else 3000))
+                    row.append(await load(wire, urls[name], clients, max(clients, 16) if quick else 2000))
             rows = [[name, *row] for name, row in loads.items()]
             table("Flows a second, and p99, by concurrent flows", ["server", "1", "16", "256"], rows)
     return {name: races[0].ratio(name, "bare SDK") for name in urls}
