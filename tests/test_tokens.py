@@ -1,4 +1,5 @@
 import base64
+import random
 import string
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mrtr_state import Call, InvalidState, Refused, Sealer
+from mrtr_state.tokens import spell, unspell
 from tests.desk import KEY, OTHER_KEY, nested
 
 CALL = Call("tools/call", "book", {"date": "2027-01-01", "attendees": 6}, principal="alice")
@@ -42,6 +44,11 @@ def test_exactly_one_spelling_opens(state):
     others |= {token[:at] + ("B" if token[at] == "A" else "A") + token[at + 1 :] for at in range(len(token))}
     causes = {cause(other) for other in others - {token}}
     assert causes == {"malformed", "altered", "unknown key", "unknown format"}
+
+
+def test_a_message_of_any_length_has_a_spelling():  # The decoder works in blocks, and has a path for each remainder.
+    data = random.Random(0).randbytes(5000)
+    assert [size for size in range(len(data)) if unspell(spell(data[:size])) != data[:size]] == []
 
 
 @pytest.mark.parametrize("token", [None, 1, b"abc", ["a"], {}, "A" * (9 * 2**20 + 4)], ids=lambda t: type(t).__name__)

@@ -23,11 +23,13 @@ def spell(message: bytes) -> str:
 def unspell(token: object) -> bytes:
     if not isinstance(token, str) or len(token) > limits.TOKEN_CHARACTERS:
         raise InvalidState("malformed")
-    try:
-        # By default a decoder forgives padding, line ends, the other alphabet and spare bits.
-        return pybase64.b64decode(token, altchars=b"-_", padded=False, ignorechars=b"", canonical=True)
+    try:  # Padded text takes the decoder's fast path.
+        message = pybase64.b64decode(token + "=" * (-len(token) % 4), altchars=b"-_", ignorechars=b"")
     except ValueError:
         raise InvalidState("malformed") from None
+    if spell(message) != token:  # Whatever a decoder forgives, such as padding and spare bits.
+        raise InvalidState("malformed")
+    return message
 
 
 class Binding(msgspec.Struct, array_like=True, frozen=True):
