@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+from functools import partial
 
 from . import flows, growth, once, tokens
 
@@ -10,7 +11,8 @@ SECTIONS = {
     "flows": flows.run,
     "once": once.run,
     "growth": growth.of_one_flow,
-    "store": growth.of_the_store,
+    "redis": partial(growth.of_the_store, "Redis"),
+    "sqlite": partial(growth.of_the_store, "SQLite"),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -16,7 +16,7 @@ from mrtr_state import Call, Flow, Guard, interactive
 from mrtr_state.testing import run as play
 
 from .flows import stores
-from .timing import race, table
+from .timing import race, row, table
 
 FORM = {"message": "Note?", "requestedSchema": {"type": "object", "properties": {"note": {"type": "string"}}}}
 
@@ -90,23 +90,20 @@ def store_bytes(url: str) -> int:
         return int(db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0])
 
 
-async def of_the_store(quick: bool) -> None:
+async def of_the_store(name: str, quick: bool) -> None:
     """A flow on a store that fills up, in turn with one on a store of the same kind that stays almost empty."""
-    rows = []
-    with stores() as (urls, _), stores() as (empty_urls, _):
-        for name in ("Redis", "SQLite"):
-            full = Guard(keys=os.urandom(32), store=urls[name], audience="bench", ttl=86_400)
-            empty = Guard(keys=os.urandom(32), store=empty_urls[name], audience="bench", ttl=1)
-            await flow(full)
-            live, before = 0, store_bytes(urls[name])
-            for count in [100, 1000] if quick else [10_000, 100_000, 1_000_000]:
-                await fill(full, count - live)
-                each, memory = (store_bytes(urls[name]) - before) / count, psutil.Process().memory_info().rss / 1e6
-                result = await race({"full": partial(flow, full), "empty": partial(flow, empty)}, rounds=50, repeats=2)
-                time_cell = f"{result.ratio('full', 'empty'):.2f}"
-                rows.append([name, f"{count:,}", time_cell, f"{each:.0f}", f"{memory:.0f} MB"])
-                live = count + 100
-            await full.aclose()
-            await empty.aclose()
     header = ["store", "live flows", "a flow's time, beside an empty store", "store bytes per flow", "worker"]
-    table("Growth with the flows that the store holds", header, rows)
+    table("Growth with the flows that the store holds", header, [])
+    with stores() as (urls, _), stores() as (empty_urls, _):
+        full = Guard(keys=os.urandom(32), store=urls[name], audience="bench", ttl=86_400)
+        empty = Guard(keys=os.urandom(32), store=empty_urls[name], audience="bench", ttl=1)
+        await flow(full)
+        live, before = 0, store_bytes(urls[name])
+        for count in [100, 1000] if quick else [10_000, 100_000, 1_000_000]:
+            await fill(full, count - live)
+            each, memory = (store_bytes(urls[name]) - before) / count, psutil.Process().memory_info().rss / 1e6
+            result = await race({"full": partial(flow, full), "empty": partial(flow, empty)}, rounds=50, repeats=2)
+            row([name, f"{count:,}", f"{result.ratio('full', 'empty'):.2f}", f"{each:.0f}", f"{memory:.0f} MB"])
+            live = count + 100
+        await full.aclose()
+        await empty.aclose()

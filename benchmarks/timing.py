@@ -41,5 +41,9 @@ async def race(contenders: Mapping[str, Callable[[], Any]], *, rounds: int, repe
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     header = list(header)
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    for cells in (header, ["---"] * len(header), *rows):
+        row(cells)
+
+
+def row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
