@@ -1,6 +1,7 @@
 # Each target sets up what it needs, inside this folder. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+LAST_RELEASE := 75db2dc
 
 .PHONY: demo test lint js old-sdks bench soak fuzz mutate
 
@@ -14,10 +15,11 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
 
 js: tests/js/node_modules examples/proxy/node_modules
 
-old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready
+old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -54,4 +56,9 @@ mutate: .venv/mutate
 .tools/mcp2.0/ready: .venv/base
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,proxy]' 'mcp==2.0.0' --group test
+	@touch $@
+
+.tools/release/ready: .venv/base
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install -q 'mrtr-state[mcp,redis,proxy] @ git+file://$(CURDIR)@$(LAST_RELEASE)'
 	@touch $@

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 from examples.rig.wire import Reply, accept
@@ -18,6 +19,7 @@ CINDER, BASALT = {"room": accept(room="cinder")}, {"room": accept(room="basalt")
 INVALID = {
     "error": {"code": -32602, "message": "Invalid or expired requestState", "data": {"reason": "invalid_request_state"}}
 }
+_worker = ContextVar("worker")
 
 
 def form(schema=ROOM, message="Which?"):
@@ -51,7 +53,7 @@ class VirtualTime:
     """The loop jumps to its next timer, and the wall clock with it."""
 
     def __init__(self, loop, monkeypatch, start=1_800_000_000.0):
-        self.elapsed = 0.0
+        self.elapsed, self._start, self._owners = 0.0, start, {}
         select = loop._selector.select
 
         def jump(timeout):
@@ -64,10 +66,27 @@ class VirtualTime:
         monkeypatch.setattr(loop, "run_in_executor", inline)
         monkeypatch.setattr(loop._selector, "select", jump)
         monkeypatch.setattr(loop, "time", self)
-        monkeypatch.setattr("mrtr_state.tokens.time", SimpleNamespace(time=lambda: start + self.elapsed))
+        loop.set_task_factory(self._task)
 
     def __call__(self):
         return self.elapsed
+
+    def wall(self):
+        return self._start + self.elapsed
+
+    async def kill(self, worker):
+        """End every task that a request to this worker has started, as the death of its process would."""
+        worker.link.down = True
+        while tasks := [task for task, owner in self._owners.items() if owner is worker]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
+
+    def _task(self, loop, work, **options):
+        task = asyncio.Task(work, loop=loop, **options)
+        self._owners[task] = _worker.get(None)
+        task.add_done_callback(self._owners.pop)
+        return task
 
 
 class Link(MemoryStore):
@@ -102,11 +121,12 @@ class Desk:
         self.store, self.trips, self.doubtful = MemoryStore(clock=clock), 0, set()
         self.effects, self.calls, self.guards, self.writes = [], [], [], []
         self._options, self._numbers = {"keys": KEY, "audience": "desk"} | options, itertools.count()
+        self.clock = clock
         self.configure()
 
     def worker(self, **options):
         link = Link(self)
-        guard = Guard(**{"store": link} | self._options | options)
+        guard = Guard(**{"store": link, "clock": self.clock.wall} | self._options | options)
         guard.link = link
         self.guards.append(guard)
         return guard
@@ -127,7 +147,16 @@ class Desk:
     async def leg(self, token=None, answers=None, *, on=None, handler=None, call=None, **arguments):
         fields = {"method": "tools/call", "name": "book", "arguments": arguments, "principal": "alice"} | (call or {})
         guard = on or (self.a if token is None else self.b)
-        return Reply(await guard.handle(Call(**fields, token=token, answers=answers), handler or self.handler))
+        call = Call(**fields, token=token, answers=answers)
+        return Reply(await self.on(guard, guard.handle(call, handler or self.handler)))
+
+    async def on(self, guard, work):
+        """Await `work` as a request to that worker."""
+        reset = _worker.set(guard)
+        try:
+            return await work
+        finally:
+            _worker.reset(reset)
 
     async def token(self, **options):
         return (await self.leg(**options)).token
@@ -137,8 +166,8 @@ class Desk:
         guard = on or self.worker()
         leg = asyncio.create_task(self.leg(*args, on=guard, **options))
         await asyncio.sleep(1)
-        guard.link.down = True
-        await guard._settings.ledger.tasks.drain(0)
+        await self.clock.kill(guard)
+        leg.cancel()
         await asyncio.gather(leg, return_exceptions=True)
 
     def snapshot(self):

@@ -11,7 +11,8 @@ _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
     "node": "install npm, then run make js",
-    "mcp 1": "run make old-sdks",
+    "mcp1": "run make old-sdks",
+    "release": "run make old-sdks",
 }
 
 
@@ -28,6 +29,6 @@ def node(folder="tests/js"):
     return path if path.exists() else _missing("node")
 
 
-def python_with_mcp_1():
-    path = ROOT / ".tools/mcp1/bin/python"
-    return path if path.exists() else _missing("mcp 1")
+def python_with(name):
+    """The Python of one of the environments in .tools."""
+    return ROOT / f".tools/{name}/bin/python" if (ROOT / f".tools/{name}/ready").exists() else _missing(name)

@@ -6,7 +6,6 @@ import sqlite3
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -14,9 +13,10 @@ import redis
 from cryptography.cobblestone import Cobblestone256Decryptor
 
 from examples.rig.wire import Reply
-from mrtr_state import Call, Guard, InvalidState, Policy, Sealer, jsontext
-from mrtr_state.canonical import canonical
+from mrtr_state import Call, Guard, InvalidState, Policy, Sealer
+from mrtr_state.protocol import jsontext
 from mrtr_state.stores import MemoryStore, RedisStore, SQLiteStore
+from mrtr_state.tokens.canonical import canonical
 from tests import frozen
 from tests.desk import CINDER
 
@@ -28,9 +28,8 @@ def each(kind):
     return pytest.mark.parametrize("vector", V1[kind], ids=lambda vector: vector.get("name"))
 
 
-@pytest.fixture(autouse=True)
-def now(monkeypatch):
-    monkeypatch.setattr("mrtr_state.tokens.time", SimpleNamespace(time=lambda: V1["now"]))
+def now():
+    return V1["now"]
 
 
 async def guard_for(vector):
@@ -40,7 +39,7 @@ async def guard_for(vector):
         await store.swap(record["id"], None, bytes.fromhex(record["version"]), bytes.fromhex(record["data"]), 600)
         clock[0] = record["age"]
     policy = Policy(**vector.get("policy_options", {}))
-    return Guard(keys=V1["key"], store=store, audience=V1["audience"], policy=policy)
+    return Guard(keys=V1["key"], store=store, audience=V1["audience"], policy=policy, clock=now)
 
 
 def test_the_vectors_are_unchanged():
@@ -55,7 +54,9 @@ def test_canonical_form(vector):
 @each("sealer")
 def test_sealer_token(vector):
     try:
-        outcome = {"state": Sealer(V1["key"], audience=V1["audience"]).open(vector["token"], Call(**V1["call"]))}
+        outcome = {
+            "state": Sealer(V1["key"], audience=V1["audience"], clock=now).open(vector["token"], Call(**V1["call"]))
+        }
     except InvalidState as invalid:
         outcome = {"fails": invalid.cause}
     assert outcome.items() <= vector.items()
@@ -127,7 +128,7 @@ def test_the_spec_is_enough_to_read_a_token_and_its_record():
 
 
 def test_an_anonymous_binding_and_the_default_audience_and_ttl():
-    token = Sealer(V1["key"]).seal("", Call("", "", {}))
+    token = Sealer(V1["key"], clock=now).seal("", Call("", "", {}))
     expires, binding, _ = decrypt(base64.urlsafe_b64decode(token + "=="), b"mrtr-state sealer")
     assert (expires, binding[:2]) == ((V1["now"] + 600) * 1000, [digest(b""), b""])
 

@@ -9,7 +9,8 @@ import typing
 from pathlib import Path
 
 import mrtr_state
-from mrtr_state import cli, errors
+from mrtr_state import cli
+from mrtr_state.protocol import errors
 
 SOURCE = Path(mrtr_state.__file__).parent
 RELEASED = Path(__file__).with_name("surface.txt")
@@ -72,8 +73,10 @@ def importers(*names):
 
 
 def test_frameworks_stay_in_the_adapters_redis_in_its_store_and_the_cipher_in_one_file():
-    assert importers(*FRAMEWORKS) == {f"adapters/{name}.py" for name in ("sdk", "fastmcp", "proxy", "forwarder")}
-    assert (importers("redis"), importers("cryptography")) == ({"stores/redis.py"}, {"keys.py"})
+    assert importers(*FRAMEWORKS) == {
+        f"adapters/{name}.py" for name in ("sdk/middleware", "sdk/fastmcp", "proxy/server", "proxy/forwarder")
+    }
+    assert (importers("redis"), importers("cryptography")) == ({"stores/redis.py"}, {"tokens/keys.py"})
 
 
 def test_the_core_loads_no_framework():

@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from examples.rig.processes import free_port
 from examples.rig.wire import accept
 from mrtr_state import Call, Flow, Guard, Policy, Sealer, interactive, validate_responses
+from mrtr_state.guard.guard import doors_of
 from mrtr_state.stores import MemoryStore, RedisStore
 from mrtr_state.telemetry import log
 from tests.adapters.upstream import Caller
@@ -160,7 +161,19 @@ async def test_no_secret_gets_into_a_log_a_span_a_repr_or_an_error(desk, seen, c
 
     sealer, call = Sealer(SECRET_KEY), Call("tools/call", MARK, {MARK: MARK}, token=MARK, answers=MARK)
     url = f"redis://:{MARK}@127.0.0.1:{free_port()}"
-    shown += map(repr, (desk.a, vars(desk.a), vars(desk.a._settings), sealer, call, RedisStore(url), Policy()))
+    shown += map(
+        repr,
+        (
+            desk.a,
+            vars(desk.a),
+            vars(doors_of(desk.a)),
+            doors_of(desk.a).own().site,
+            sealer,
+            call,
+            RedisStore(url),
+            Policy(),
+        ),
+    )
     shown.append(str(validate_responses({"room": form()}, {"room": accept(room=MARK)}).reasons))
     for attempt in (
         lambda: Guard(keys=MARK, store="none"),

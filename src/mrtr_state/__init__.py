@@ -1,12 +1,11 @@
 """Sealed, single-use continuations and idempotency keys for MCP servers that ask questions."""
 
 from .adapters import protect
-from .call import Call
-from .errors import Declined, InvalidAnswer, InvalidState, NoEffect, Refused
 from .flow.decorator import interactive
 from .flow.flow import Flow
-from .guard import Guard
+from .guard.guard import Guard
 from .policy import Policy
+from .protocol import Call, Declined, InvalidAnswer, InvalidState, NoEffect, Refused
 from .tokens import Sealer
 from .validation.answers import validate_responses
 

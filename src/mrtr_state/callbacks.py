@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def settled(value: T | Awaitable[T]) -> T:
+async def awaited(value: T | Awaitable[T]) -> T:
     return await value if inspect.isawaitable(value) else value
 
 
@@ -16,4 +16,4 @@ async def off_loop(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run slow work. A sync function gets a thread: on the event loop it would stop every lease renewal."""
     if inspect.iscoroutinefunction(fn):
         return await fn(*args, **kwargs)
-    return await settled(await asyncio.to_thread(fn, *args, **kwargs))
+    return await awaited(await asyncio.to_thread(fn, *args, **kwargs))

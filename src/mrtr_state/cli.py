@@ -3,16 +3,15 @@
 import argparse
 import asyncio
 import logging
-import os
 import re
 import secrets
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import jsontext
-from .errors import Refused
-from .guard import Guard
+from .guard.guard import Guard, doors_of
+from .ledger import operator
+from .protocol import Refused
 
 _ENVIRONMENT = "Keys and store come from MRTR_STATE_KEYS and MRTR_STATE_STORE."
 
@@ -57,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _proxy(options: argparse.Namespace) -> None:
-    from .adapters.proxy import serve
+    from .adapters.proxy.server import serve
 
     serve(
         options.upstream,
@@ -74,22 +73,12 @@ def _proxy(options: argparse.Namespace) -> None:
 async def _free(text: str) -> None:
     if not re.fullmatch("[0-9a-fA-F]{64}", text := text.strip().rstrip(".")):
         raise ValueError("A record's id is 64 hex digits. The outcome_unknown message and the log give it.")
-    flow, guard = bytes.fromhex(text), Guard.from_env()
-    ledger = guard._settings.ledger
-    if not (ledger and guard._settings.shared):
+    guard = Guard.from_env()
+    config = doors_of(guard).config
+    if not (config.ledger and config.shared):
         raise ValueError("Set MRTR_STATE_KEYS and MRTR_STATE_STORE as the workers have them.")
     try:
-        seen = await ledger.records.read(flow)
-        if seen is None:
-            raise ValueError("The store has no such record.")
-        if seen.record is None:
-            raise ValueError("The record is unreadable. MRTR_STATE_KEYS must include the key that wrote it.")
-        if seen.alive:
-            raise ValueError("That leg is still running. Nothing was changed.")
-        if seen.record.phase == "ended" and "error" not in jsontext.loads(seen.record.reply or b"{}"):
-            raise ValueError("That call has ended after all, and a retry gets its result. Nothing was changed.")
-        if await ledger.records.swap(flow, seen.version, os.urandom(16), None) is not True:
-            raise ValueError("The record has just changed. Nothing was freed: check its outcome again.")
+        await operator.free(config.ledger.records, bytes.fromhex(text))
     except Refused:
         raise ValueError("The store cannot be reached.") from None
     finally:

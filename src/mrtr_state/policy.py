@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .call import KEY_ARGUMENT, Call
+from .protocol import KEY_ARGUMENT, Call
 
 _LONGEST = 10 * 365 * 86_400
 

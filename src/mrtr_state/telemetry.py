@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from opentelemetry import metrics, trace
 
-from .call import ASKING_METHODS, MODERN
+from .protocol import ASKING_METHODS, MODERN
 
 log = logging.getLogger("mrtr_state")
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from examples.rig.processes import ROOT, python
 from mrtr_state import Flow, Guard, interactive, protect
 from tests.clients import VERSIONS, User, typescript_call
-from tests.programs import python_with_mcp_1
+from tests.programs import python_with
 from tests.servers.concierge import concierge
 
 CINDER, ATLANTIS = {"room": "cinder"}, {"room": "atlantis"}
@@ -187,7 +187,7 @@ async def test_a_server_process_with_the_official_client(url, mode, transport):
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_the_1_x_client(url, transport):
-    command = [python_with_mcp_1(), "tests/servers/old_client.py", *([url] if transport == "http" else STDIO)]
+    command = [python_with("mcp1"), "tests/servers/old_client.py", *([url] if transport == "http" else STDIO)]
     words = subprocess.check_output(command, cwd=ROOT, text=True, timeout=120).split()
     assert (words[0], words[3]) == ("2025-11-25", "cinder,")
 

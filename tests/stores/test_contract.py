@@ -47,3 +47,27 @@ class Ageless(MemoryStore):
 async def test_a_broken_store_fails_with_the_rule_that_it_breaks(store, rule):
     with pytest.raises(AssertionError, match=rule):
         await check_store(store())
+
+
+class Doubting(MemoryStore):
+    def __init__(self, strict):
+        super().__init__()
+        self.strict, self.written, self.doubted = strict, set(), set()
+
+    async def roll_back(self):
+        self.doubted |= self.written
+
+    async def read(self, id):
+        found = await super().read(id)
+        return found and dataclasses.replace(found, doubtful=id in self.doubted)
+
+    async def swap(self, id, *args, claim=False, **kwargs):
+        self.written.add(id)
+        return await (self.read(id) if claim and self.strict and id in self.doubted else super().swap(id, *args))
+
+
+async def test_a_store_that_notices_rollbacks_must_not_let_a_claim_through():
+    strict, lax = Doubting(True), Doubting(False)
+    await check_store(strict, roll_back=strict.roll_back)
+    with pytest.raises(AssertionError, match="doubtful entry"):
+        await check_store(lax, roll_back=lax.roll_back)

@@ -76,15 +76,12 @@ async def test_a_full_server_still_reads(server, store):
 
 
 async def test_an_entry_from_before_a_restart_stays_doubtful_and_cannot_be_claimed(server, store):
-    await store.swap("id", None, A, b"x", 60)
-    server.admin.save()
-    server.kill()
-    server.start().ready()
-    assert (await store.swap("id", A, B, b"y", 60, claim=True)).doubtful
-    assert await store.swap("id", A, B, b"y", 60) is True
-    assert (await store.read("id")).doubtful
-    await store.swap("new", None, A, b"x", 60)
-    assert not (await store.read("new")).doubtful
+    async def restart():
+        server.admin.save()
+        server.kill()
+        server.start().ready()
+
+    await check_store(store, roll_back=restart)
 
 
 async def test_it_survives_a_flushed_script_and_closed_connections(server, store):

@@ -5,8 +5,8 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import validate_responses
+from mrtr_state.protocol.capabilities import missing_capabilities
 from mrtr_state.validation.answers import with_reason
-from mrtr_state.validation.capabilities import missing_capabilities
 from tests.desk import form, nested
 
 CASES = json.loads(Path(__file__).with_name("answers.json").read_text())["cases"]

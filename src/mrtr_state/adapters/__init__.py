@@ -1,6 +1,6 @@
 """Frameworks' requests into a `Call`, and replies back. Adapters hold no rules."""
 
-from ..guard import Guard
+from ..guard.guard import Guard
 
 
 def protect(server: object, guard: Guard | None = None) -> Guard:
@@ -10,15 +10,15 @@ def protect(server: object, guard: Guard | None = None) -> Guard:
     # Told by name, so that a framework is imported only if its server is passed.
     ancestry = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(server).__mro__}
     if ("fastmcp", "FastMCP") in ancestry:
-        from .fastmcp import FastMCPMiddleware
+        from .sdk.fastmcp import FastMCPMiddleware
 
         return FastMCPMiddleware(server, guard).install()
     if ("mcp", "MCPServer") in ancestry:
-        from .mcpserver import MCPServerMiddleware
+        from .sdk.mcpserver import MCPServerMiddleware
 
         return MCPServerMiddleware(server, guard).install()
     if ("mcp", "Server") in ancestry and hasattr(server, "middleware"):
-        from .sdk import Middleware
+        from .sdk.middleware import Middleware
 
         return Middleware(server, guard).install()
     raise TypeError(

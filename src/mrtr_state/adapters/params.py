@@ -1,18 +1,15 @@
 """The `params` of a request on the wire, read into a `Call` and written back for the handler."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from ..call import Call, changed
-from ..jsontext import Json
+from ..protocol import Call, Json
 
 VERSION = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 
 _PAGES = 100
 _OPTIONAL = (dict, type(None))
-_BLANK = Call("", "", {})
 
 
 def name_field(method: str) -> str:
@@ -20,7 +17,7 @@ def name_field(method: str) -> str:
 
 
 def read_call(method: str, params: object, **fields: Any) -> Call | None:
-    """`None` if the params are malformed. Among `fields`, headers must have their names in lower case."""
+    """`None` if the params are malformed."""
     if not isinstance(params, dict):
         return None
     name, meta = params.get(name_field(method)), params.get("_meta")
@@ -31,8 +28,7 @@ def read_call(method: str, params: object, **fields: Any) -> Call | None:
     declared = meta.get(CAPABILITIES)
     fields.setdefault("capabilities", declared if isinstance(declared, dict) else {})
     token, answers = params.get("requestState"), params.get("inputResponses")
-    fields.update(method=method, name=name, arguments=arguments or {}, token=token, answers=answers, meta=meta)
-    return changed(_BLANK, **fields)
+    return Call(method, name, arguments or {}, token=token, answers=answers, meta=meta, **fields)
 
 
 def write_params(params: Mapping[str, Any], call: Call) -> Json:
@@ -53,26 +49,6 @@ def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
-
-
-class LazyHeaders(Mapping[str, str]):
-    """For a request whose headers will likely not be read."""
-
-    def __init__(self, raw: Iterable[tuple[bytes, bytes]]) -> None:
-        self._raw = raw
-
-    @cached_property
-    def _read(self) -> dict[str, str]:
-        return read_headers(self._raw)
-
-    def __getitem__(self, name: str) -> str:
-        return self._read[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._read)
-
-    def __len__(self) -> int:
-        return len(self._read)
 
 
 async def listed(kind: str, fetch: Callable[[str, Json], Awaitable[Json]]) -> AsyncIterator[Json]:

@@ -7,15 +7,13 @@ import itertools
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, cast
 
-from .. import limits, outcomes
-from ..errors import Declined, NoEffect, Refused
-from ..host import Turn, current_turn
-from ..jsontext import Json
+from ..guard.turn import Handover, Report, as_failure, current
+from ..protocol import Call, Declined, Effect, Json, NoEffect, Refused, limits, outcomes
 from ..telemetry import log
 from .flow import Flow
 from .journal import FlowError, Journal
 from .order import Pending
-from .replay import Replay
+from .playback import Playback
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -26,7 +24,6 @@ _WHY = {
     "no_options": "there is nothing to choose from",
     "gave_up": "it was asked too often, or the call has used up its questions",
 }
-_MAY_HAVE_ACTED = ("outcome_unknown", "in_progress", "already_done")
 
 
 def interactive(fn: F) -> F:
@@ -45,7 +42,8 @@ def interactive(fn: F) -> F:
     async def handler(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Flow) for value in (*args, *kwargs.values())):
             return await fn(*args, **kwargs)  # Another handler shares its flow.
-        turn = _take_turn(fn.__name__)
+        handover = _take_turn(fn.__name__)
+        turn = handover.turn
 
         def call(flow: Flow) -> Awaitable[Any]:
             fresh = kwargs
@@ -55,7 +53,7 @@ def interactive(fn: F) -> F:
                 return fn(*args[:position], flow, *args[position:], **fresh)
             return fn(*args, **fresh, **{name: flow})
 
-        return await _play(turn, fn.__name__, call)
+        return await _play(handover, fn.__name__, call)
 
     visible = [parameter for parameter in parameters if parameter.name != name]
     annotations = {each.name: each.annotation for each in visible} | {"return": signature.return_annotation}
@@ -65,71 +63,76 @@ def interactive(fn: F) -> F:
     return cast(F, handler)
 
 
-def _take_turn(name: str) -> Turn:
-    turn = current_turn.get()
-    if turn is None or turn.over:
+def _take_turn(name: str) -> Handover:
+    handover = current.get()
+    if handover is None or handover.over:
         raise RuntimeError(
             f"{name} is @interactive, so it runs only in a request to a protected server. "
             "Call mrtr_state.protect(server), or mrtr_state.testing.run in a test."
         )
-    if turn.interactive:
+    if handover.report:
         raise RuntimeError(f"A request has one flow. Pass it to {name} as an argument.")
-    turn.interactive = True
-    return turn
+    handover.report = Report(Effect.BEGUN)  # until the flow ends, and its journal says otherwise
+    return handover
 
 
-async def _play(turn: Turn, name: str, call: Callable[[Flow], Awaitable[Any]]) -> Any:
-    turn.acted = True  # until the journal says otherwise
-    journal, replay, rounds = Journal(), None, itertools.count()
+async def _play(handover: Handover, name: str, call: Callable[[Flow], Awaitable[Any]]) -> Any:
+    turn, journal, playback, rounds = handover.turn, Journal(crashed=True), None, itertools.count()
+    reply = asking = cause = None
+    rejected = False
     try:
         journal = Journal.load(turn.call.state)
-        journal.crashed |= turn.taken_over
-        turn.acted = journal.may_have_acted()
+        journal.crashed |= turn.effect > journal.effect() and turn.effect is Effect.BEGUN
         journal.receive(turn.call.answers, turn.tries)
-        while True:
-            replay = Replay(turn, journal, last_round=next(rounds) == limits.ROUNDS)
-            result = await _run(replay, call)
+        while not asking:
+            playback = Playback(turn, journal, last_round=next(rounds) == limits.ROUNDS)
+            try:
+                result = await _run(playback, call)
+            finally:
+                rejected |= playback.rejected
             if not isinstance(result, Pending):
                 return result
-            if not turn.consult:
-                break
-            answer = await turn.consult(turn, result.key, result.request, result.shown)
-            journal.receive({result.key: answer}, turn.tries)
+            if turn.consult:
+                answered = await turn.consult(result.asking)
+                journal.receive(answered.kept, answered.tries)
+            else:
+                asking = result.asking
+        reply = outcomes.question(asking.shown, journal.dump())
     except (Declined, NoEffect, Refused, FlowError) as error:
         if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.
             log.error("The handler %s broke a rule of Flow. Its reply says which.", name)
-        turn.reply = _failure(turn, error, journal, replay.offered if replay else {})
-        return turn.host.leave(turn.reply, error)
-    turn.reply = outcomes.question({result.key: result.shown}, journal.dump())
-    turn.asked = {result.key: result.request}
-    return turn.host.leave(turn.reply, None)
+        reply, cause = _failure(turn.call, error, journal, playback.offered if playback else {}), error
+    finally:
+        handover.report = Report(journal.effect(), reply, asking, rejected)
+    return turn.host.leave(reply, cause)
 
 
-async def _run(replay: Replay, call: Callable[[Flow], Awaitable[Any]]) -> Any:
+async def _run(playback: Playback, call: Callable[[Flow], Awaitable[Any]]) -> Any:
     """The handler's result, or `Pending`: once a question is out, whatever else the handler did is discarded."""
     try:
-        result = await call(Flow(replay))
+        result = await call(Flow(playback))
     except (Exception, Pending, BaseExceptionGroup):
-        if not replay.order.pending:
+        if not playback.order.pending:
             raise
     finally:
-        await replay.order.close()
-    if replay.order.pending:
-        return replay.order.pending
-    replay.check_return()
+        await playback.order.close()
+    if playback.order.pending:
+        return playback.order.pending
+    playback.check_return()
     return result
 
 
-def _failure(turn: Turn, error: Exception, journal: Journal, offered: dict[str, list[str]]) -> Json:
-    call, history = turn.call, journal.history()
+def _failure(call: Call, error: Exception, journal: Journal, offered: dict[str, list[str]]) -> Json:
+    history, effect = journal.history(), journal.effect()
     if isinstance(error, NoEffect):
-        return outcomes.no_effect(call, error, harmless=turn.harmless)
+        return outcomes.failure(call, str(error) or "The call failed.", effect)
     if isinstance(error, Refused):
-        harmless = turn.harmless and error.reason not in _MAY_HAVE_ACTED
-        return outcomes.failure(call, f"{error} {history}", reason=error.reason, harmless=harmless)
+        refused = as_failure(error)
+        effect = Effect.UNSEEN if refused.reason == "outcome_unknown" else effect
+        return outcomes.failure(call, f"{refused} {history}", effect, refused.reason)
     if isinstance(error, Declined):
         detail = f"Question {error.key!r}: {_WHY[error.reason]}. {history}"
         if error.reason == "cannot_ask" and error.key in offered:
             detail += f" Ask the user yourself, and call again with their choice of: {', '.join(offered[error.key])}."
-        return outcomes.refusal(call, Refused("declined", detail), harmless=turn.harmless)
-    return outcomes.failure(call, f"{error} {history}", harmless=turn.harmless)
+        return outcomes.refusal(call, Refused("declined", detail), effect)
+    return outcomes.failure(call, f"{error} {history}", effect)

@@ -9,16 +9,15 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
-from ..callbacks import off_loop, settled
-from ..canonical import digest
-from ..errors import InvalidAnswer
-from ..jsontext import Json
+from ..callbacks import awaited, off_loop
 from ..policy import check_seconds
+from ..protocol import InvalidAnswer, Json
+from ..tokens import digest
 from ..validation.answers import ROOTS, SAMPLE
 from ..validation.results import Roots, Sample
 from . import requests, values
 from .journal import Kind, Note
-from .replay import Replay
+from .playback import Playback
 from .requests import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,7 +31,7 @@ _GONE = "What you chose is no longer available."
 def _in_order(method: F) -> F:
     @functools.wraps(method)
     def enlist(self: "Flow", /, *args: Any, **kwargs: Any) -> Any:
-        return self._replay.order.enlist(lambda: method(self, *args, **kwargs))
+        return self._playback.order.enlist(lambda: method(self, *args, **kwargs))
 
     return cast(F, enlist)
 
@@ -44,8 +43,8 @@ class Flow:
     A question returns an accepted answer or raises `Declined`.
     """
 
-    def __init__(self, replay: Replay) -> None:
-        self._replay = replay
+    def __init__(self, playback: Playback) -> None:
+        self._playback = playback
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> NoReturn:
@@ -63,11 +62,11 @@ class Flow:
                 return values.thawed(model, note.value)
             answer = values.validated(model, content)
             if check:
-                await settled(check(answer))
+                await awaited(check(answer))
             note.value = values.frozen(answer)
             return answer
 
-        return await self._replay.answer(key, "ask", requests.form(message, requests.schema_of(model)), judge)
+        return await self._playback.answer(key, "ask", requests.form(message, requests.schema_of(model)), judge)
 
     @_in_order
     async def choose(
@@ -90,9 +89,9 @@ class Flow:
             offered = self._offer(key, options)
             if not ask_if_one and earlier is None and len(offered) == 1 and (fallback or offered[0]) == offered[0]:
                 return {key: offered[0]}
-            return {key: fallback} if fallback in offered and not self._replay.can_ask(request) else None
+            return {key: fallback} if fallback in offered and not self._playback.can_ask(request) else None
 
-        return await self._replay.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
+        return await self._playback.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
     async def choose_many(self, key: str, message: str, options: Options) -> list[str]:
@@ -107,7 +106,7 @@ class Flow:
         def stand_in(earlier: Note | None) -> None:
             self._offer(key, options)
 
-        return await self._replay.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
+        return await self._playback.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
     async def confirm(self, key: str, message: str) -> None:
@@ -115,10 +114,10 @@ class Flow:
 
         async def judge(note: Note, content: Json) -> None:
             if content[key] is not True:
-                self._replay.decline(key, "decline")
+                self._playback.decline(key, "decline")
 
         request = requests.one_field(message, key, {"type": "boolean", "title": "Confirm"})
-        await self._replay.answer(key, "confirm", request, judge)
+        await self._playback.answer(key, "confirm", request, judge)
 
     @_in_order
     async def visit(
@@ -136,7 +135,7 @@ class Flow:
                 await asyncio.sleep(min(0.25, deadline - loop.time()))
             note.value = True
 
-        await self._replay.answer(key, "visit", requests.link(message, url), judge)
+        await self._playback.answer(key, "visit", requests.link(message, url), judge)
 
     @_in_order
     async def sample(
@@ -162,7 +161,7 @@ class Flow:
     @_in_order
     async def step(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run an effect once, and give its result to every later leg. `fn` needs a return annotation."""
-        return await self._replay.result(key, "step", fn, args, kwargs)
+        return await self._playback.result(key, "step", fn, args, kwargs)
 
     @overload
     async def remember(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -171,18 +170,18 @@ class Flow:
     @_in_order
     async def remember(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `step`, for a read such as a clock. It settles nothing, and does not count as an effect."""
-        return await self._replay.result(key, "remember", fn, args, kwargs)
+        return await self._playback.result(key, "remember", fn, args, kwargs)
 
     def idempotency_key(self, name: str) -> str:
         """A key for a downstream API: the same on every leg of this flow and after a crash, and in no other flow."""
-        return digest(self._replay.turn.flow_seed().hex(), name)[:16].hex()
+        return digest(self._playback.turn.seed.hex(), name)[:16].hex()
 
     def _offer(self, key: str, options: Options) -> list[str]:
-        offered = self._replay.offered[key] = list(dict.fromkeys(options))
-        return offered or self._replay.decline(key, "no_options")
+        offered = self._playback.offered[key] = list(dict.fromkeys(options))
+        return offered or self._playback.decline(key, "no_options")
 
     async def _typed(self, key: str, kind: Kind, request: Json, model: type[M]) -> M:
         async def judge(note: Note, content: object) -> M:
             return model.model_validate(note.answer)
 
-        return await self._replay.answer(key, kind, request, judge)
+        return await self._playback.answer(key, kind, request, judge)

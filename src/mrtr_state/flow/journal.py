@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from .. import jsontext
-from ..jsontext import Json
+from ..protocol import Effect, Json, jsontext
 
 Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember"]
 
@@ -79,8 +78,8 @@ class Journal(msgspec.Struct):
         """The answers and steps that a later leg may not skip."""
         return {key for key, note in self.notes.items() if note.answer is not None or note.kind == "step"}
 
-    def may_have_acted(self) -> bool:
-        return self.crashed or any(note.kind == "step" for note in self.notes.values())
+    def effect(self) -> Effect:
+        return Effect.BEGUN if self.crashed or any(note.kind == "step" for note in self.notes.values()) else Effect.NONE
 
     def history(self) -> str:
         steps = [repr(key) for key, note in self.notes.items() if note.kind == "step"]

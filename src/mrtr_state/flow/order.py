@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from ..jsontext import Json
+from ..guard.questions import Asking
 from .journal import FlowError
 
 T = TypeVar("T")
@@ -17,9 +17,9 @@ _inside: ContextVar["Order | None"] = ContextVar("mrtr_state.inside", default=No
 class Pending(BaseException):
     """Ends the leg with a question. It is no `Exception`, so that `except Exception` cannot swallow it."""
 
-    def __init__(self, key: str, request: Json, shown: Json) -> None:
+    def __init__(self, asking: Asking) -> None:
         super().__init__()
-        self.key, self.request, self.shown = key, request, shown
+        self.asking = asking
 
 
 class Order:

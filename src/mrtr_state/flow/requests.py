@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel, PydanticUserError
 
-from ..jsontext import Json
+from ..protocol import Json
 from ..validation.answers import ELICIT
 from ..validation.schemas import branches
 from .journal import FlowTypeError

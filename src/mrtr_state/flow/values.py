@@ -11,9 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from .. import jsontext
-from ..errors import InvalidAnswer
-from ..jsontext import SCALARS, Json
+from ..protocol import SCALARS, InvalidAnswer, Json, jsontext
 from .journal import FlowTypeError
 
 M = TypeVar("M", bound=BaseModel)

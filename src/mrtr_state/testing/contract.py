@@ -2,21 +2,27 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 
 from ..stores import Entry, Store
 
 A, B, C = b"a" * 16, b"\x00" * 16, b"\xff" * 16
 MINUTE = 60
 
+RollBack = Callable[[], Awaitable[object]]
 
-async def check_store(store: Store, other: Store | None = None) -> None:
+
+async def check_store(store: Store, other: Store | None = None, *, roll_back: RollBack | None = None) -> None:
     """Raise `AssertionError`, naming the rule, unless `store` keeps the contract of `Store`.
 
     `other` is a second object for the same storage, as another worker would have. This takes a few seconds, and
-    writes entries with random ids that expire within a minute.
+    writes entries with random ids that expire within a minute. For a store that notices rollbacks, `roll_back` makes
+    it doubt the entries that it has, as a restart or a failover would.
     """
     for rule in (_swaps, _retries, _keeps_bytes, _has_one_winner, _ages_and_expires, _removes, _reopens):
         await rule(store, other or store, os.urandom(32).hex())
+    if roll_back:
+        await _doubts(store, roll_back, os.urandom(32).hex())
 
 
 def _require(holds: object, rule: str) -> None:
@@ -95,3 +101,15 @@ async def _reopens(store: Store, other: Store, id: str) -> None:
     _require(_is(await store.read(id), A, b"x"), "a closed store opens again, with its entries")
     await store.aclose()
     await other.aclose()
+
+
+async def _doubts(store: Store, roll_back: RollBack, id: str) -> None:
+    await store.swap(id, None, A, b"x", MINUTE)
+    await roll_back()
+    found = await store.swap(id, A, B, b"y", MINUTE, claim=True)
+    _require(isinstance(found, Entry) and found.doubtful, "a claim does not match a doubtful entry")
+    _require(await store.swap(id, A, B, b"y", MINUTE) is True, "any other swap matches a doubtful entry")
+    _require((found := await store.read(id)) and found.doubtful, "a write does not clear the doubt")
+    await store.swap(fresh := os.urandom(32).hex(), None, A, b"x", MINUTE)
+    _require(_is(await store.read(fresh), A, b"x"), "a new entry is not doubtful")
+    await store.aclose()

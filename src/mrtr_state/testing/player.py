@@ -5,24 +5,11 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
-from .. import outcomes
-from ..call import Call
-from ..errors import Refused
-from ..guard import Guard
-from ..host import Host
-from ..jsontext import Json
-from ..leg import Leg
+from ..guard.guard import Guard
+from ..protocol import Call, Json, LegEnded, Refused, outcomes
 from ..validation.answers import ROOTS, SAMPLE
 
 T = TypeVar("T")
-
-
-class _Client(Host):
-    failure: Exception | None = None
-
-    def leave(self, reply: Json, cause: Exception | None) -> object:
-        self.failure = cause
-        return None
 
 
 async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **arguments: Any) -> T:
@@ -32,19 +19,24 @@ async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **
     `confirm` and `visit`, text for `sample`, URIs for `roots`, `None` to decline, or a wire dict with an `action`.
     An iterator gives one answer for each time that the key is asked. A function is called with the message.
     """
-    settings, client = Guard(store="memory://")._settings, _Client()
+    guard = Guard(store="memory://")
     returned: list[T] = []
 
+    failures: list[BaseException] = []
+
     async def handler(call: Call) -> Json:
-        returned[:] = [await fn(**arguments)]
+        try:
+            returned[:] = [await fn(**arguments)]
+        except LegEnded as ended:
+            failures.extend([ended.__cause__] if ended.__cause__ else [])
         return {"result": {}}
 
     token = responses = None
     while True:
         call = Call("tools/call", "test", {}, token=token, answers=responses)
-        reply = await Leg(settings, call, handler, client).serve()
-        if client.failure:
-            raise client.failure
+        reply = await guard.handle(call, handler)
+        if failures:
+            raise failures[0]
         result = reply.get("result")
         if result is None:
             raise RuntimeError("The guard could not send the handler's question. Its log says why.")

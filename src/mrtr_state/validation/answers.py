@@ -4,8 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import InvalidAnswer
-from ..jsontext import Json
+from ..protocol import InvalidAnswer, Json
 from .forms import clean_form
 from .results import Roots, Sample, Shape
 from .schemas import BadQuestion, compiled

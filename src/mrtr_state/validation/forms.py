@@ -7,9 +7,7 @@ from urllib.parse import quote
 
 import jsonschema_rs
 
-from .. import jsontext
-from ..errors import InvalidAnswer
-from ..jsontext import Json
+from ..protocol import InvalidAnswer, Json, jsontext
 from .schemas import BadQuestion, branches, compiled, json_types
 
 _TOOL = "urn:mrtr-state:tool"

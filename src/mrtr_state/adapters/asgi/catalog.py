@@ -8,16 +8,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ... import outcomes
-from ...call import Call
-from ...canonical import digest
-from ...errors import Refused
-from ...jsontext import Json
-from ...tasks import Tasks
+from ...ledger.background import Background
+from ...protocol import Call, Json, Refused, outcomes
 from ...telemetry import log
+from ...tokens import digest
 from ..params import listed
 from .exchange import Exchange
-from .http import App, Response, Scope, rejection
+from .http import App, Scope, TurnedAway, rejection
 
 _FRESH = 10  # seconds
 _ENTRIES = 1024
@@ -26,12 +23,12 @@ _METHOD_NOT_FOUND = -32601
 
 
 class Catalog:
-    def __init__(self, app: App, tasks: Tasks) -> None:
-        self._app, self._tasks = app, tasks
+    def __init__(self, app: App, background: Background) -> None:
+        self._app, self._background = app, background
         self._tools: dict[bytes, tuple[float, Json | None]] = {}
 
     async def tool(self, scope: Scope, call: Call, id: object) -> Mapping[str, Any] | None:
-        """Raises a `Response` if the listing fails: without it, answers would escape the tool's rules."""
+        """Raises a `TurnedAway` if the listing fails: without it, answers would escape the tool's rules."""
         key = digest(call.principal, call.name, call.variant, call.protocol_version)
         fetched, tool = self._tools.get(key, (-_FRESH, None))
         if time.monotonic() - fetched < _FRESH:
@@ -51,7 +48,7 @@ class Catalog:
         return tool
 
     async def names(self, scope: Scope, call: Call) -> set[str] | None:
-        with contextlib.suppress(Response, Refused, TimeoutError, RuntimeError, LookupError, TypeError):
+        with contextlib.suppress(TurnedAway, Refused, TimeoutError, RuntimeError, LookupError, TypeError):
             return {each["name"] for kind in ("tools", "prompts") async for each in self._listed(kind, scope, call)}
         return None
 
@@ -64,6 +61,6 @@ class Catalog:
         meta = {name: value for name, value in call.meta.items() if name.startswith("io.modelcontextprotocol/")}
         message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": {**params, "_meta": meta}}
         async with asyncio.timeout(_PATIENCE):
-            exchange = Exchange(self._app, self._tasks, None)
+            exchange = Exchange(self._app, self._background, None)
             reply = await exchange.request({**scope, "headers": [*headers, (b"mcp-method", method.encode())]}, message)
         return {} if reply.get("error", {}).get("code") == _METHOD_NOT_FOUND else dict(reply["result"])

@@ -4,15 +4,13 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 
-from ... import jsontext
-from ...errors import NotRun, Refused
-from ...host import current_turn
-from ...jsontext import Json
-from ...tasks import Tasks
+from ...guard.turn import current
+from ...ledger.background import Background
+from ...protocol import Json, NotRun, Refused, jsontext
 from ...telemetry import log
 from ..params import read_headers
 from .events import PING, Broken, EventReader, event
-from .http import RESPONSE_BYTES, App, Headers, Message, Receive, Response, Scope, media_type, with_body, without
+from .http import RESPONSE_BYTES, App, Headers, Message, Receive, Scope, TurnedAway, media_type, with_body, without
 from .parsing import HEADER_MISMATCH
 
 # What a server answers before it looks at a call. With any other failure, the handler may have run.
@@ -25,10 +23,12 @@ _LINGER = 1  # seconds for the app to end a stream after the reply, so that its 
 class Exchange:
     """`relay` gets each event that comes before the reply, with the response's headers."""
 
-    def __init__(self, app: App, tasks: Tasks, relay: Callable[[Headers, bytes], Awaitable[None]] | None) -> None:
+    def __init__(
+        self, app: App, background: Background, relay: Callable[[Headers, bytes], Awaitable[None]] | None
+    ) -> None:
         self.status = 0
         self.headers: Headers = []
-        self._app, self._tasks, self._relay = app, tasks, relay
+        self._app, self._background, self._relay = app, background, relay
         self._events: EventReader | None = None
         self._body = bytearray()
         self._hung_up = asyncio.Event()
@@ -44,8 +44,8 @@ class Exchange:
         scope = {**scope, "headers": without(scope["headers"], (b"accept-encoding",))}
         scope, receive = with_body(scope, jsontext.dumps(message), lambda: self._hang_up(client))
         context = contextvars.copy_context()
-        context.run(current_turn.set, None)  # An @interactive handler in the app has no way to reach this leg.
-        task = context.run(self._tasks.start, self._run(scope, receive))
+        context.run(current.set, None)  # An @interactive handler in the app has no way to reach this leg.
+        task = context.run(self._background.start, self._run(scope, receive))
         try:
             return await self._outcome
         except Broken as broken:
@@ -117,7 +117,7 @@ class Exchange:
         reply = self._reply_in(_message(bytes(self._body)))
         rejected = self.status == 400 and reply.get("error", {}).get("code") in _REJECTIONS
         if rejected or self.status in _NEVER_RAN or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
-            return Response(self.status, self.headers, bytes(self._body))
+            return TurnedAway(self.status, self.headers, bytes(self._body))
         return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
 
     def _reply_in(self, message: Json) -> Json:

@@ -3,10 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from ... import jsontext, outcomes
-from ...errors import NotRun
-from ...jsontext import Json
-from ...limits import MIB
+from ...protocol import Json, NotRun, jsontext, outcomes
+from ...protocol.limits import MIB
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -22,7 +20,7 @@ INVALID_REQUEST = -32600
 _FRAMING = (b"content-length", b"content-type", b"transfer-encoding")
 
 
-class Response(NotRun):
+class TurnedAway(NotRun):
     """An HTTP response to give in place of running the request."""
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
@@ -40,11 +38,11 @@ def envelope(id: object, reply: Json) -> bytes:
     return jsontext.dumps({"jsonrpc": "2.0", "id": id, **reply})
 
 
-def json_response(status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = ()) -> Response:
-    return Response(status, [*without(headers, _FRAMING), (b"content-type", b"application/json")], body)
+def json_response(status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = ()) -> TurnedAway:
+    return TurnedAway(status, [*without(headers, _FRAMING), (b"content-type", b"application/json")], body)
 
 
-def rejection(status: int, message: str, code: int = INVALID_REQUEST, id: object = None) -> Response:
+def rejection(status: int, message: str, code: int = INVALID_REQUEST, id: object = None) -> TurnedAway:
     return json_response(status, envelope(id, outcomes.error(code, message)))
 
 

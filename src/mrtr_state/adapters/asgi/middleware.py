@@ -5,18 +5,28 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ... import jsontext, outcomes
-from ...call import ASKING_METHODS, Call
-from ...guard import Guard
-from ...host import Host, current_turn
-from ...jsontext import Json
-from ...leg import Leg
-from ...tasks import Tasks
+from ...guard.guard import Guard, doors_of
+from ...guard.host import Host
+from ...guard.turn import current
+from ...ledger.background import Background
+from ...protocol import ASKING_METHODS, Call, Json, jsontext, outcomes
 from ..params import read_call, read_headers, write_params
 from . import parsing
 from .catalog import Catalog
 from .exchange import Exchange
-from .http import REQUEST_BYTES, App, Message, Receive, Response, Scope, Send, read_body, rejection, with_body, without
+from .http import (
+    REQUEST_BYTES,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    TurnedAway,
+    read_body,
+    rejection,
+    with_body,
+    without,
+)
 from .origins import Origins, readable_from
 from .responder import Responder
 
@@ -40,21 +50,21 @@ class GuardMiddleware:
         allowed_hosts: Iterable[str] = (),
         allowed_origins: Iterable[str] = (),
     ) -> None:
-        self._app, self._guard, self._settings = app, guard, guard._settings
+        self._app, self._guard, doors = app, guard, doors_of(guard)
         self._header = None if principal_header is None else principal_header.strip().lower()
-        if [self._header is not None, anonymous, self._settings.principal is not None].count(True) != 1:
+        if [self._header is not None, anonymous, doors.config.principal is not None].count(True) != 1:
             raise ValueError("Say who is calling, in one way: principal_header, anonymous, or Guard(principal=...).")
         if self._header is not None and not re.fullmatch("[a-z0-9_-]+", self._header):
             raise ValueError("The principal's header must be a header's name alone, such as x-user-id.")
-        if not self._settings.audience[0]:
+        self._entrance = doors.own()
+        if not self._entrance.site.audience:
             raise ValueError('An ASGI app has no name to take as the audience. Pass Guard(audience="...").')
         self._path = path.strip().strip("/").lower()
         self._origins = Origins(allowed_hosts, allowed_origins)
-        self._tasks = Tasks()
+        self._background = Background()
         self._claimed: set[tuple[str | None, object]] = set()  # by session and request id
-        self._catalog = Catalog(app, self._tasks)
-        self._names_compared = not self._settings.has_policies
-        self._settings.serving_http()
+        self._catalog = Catalog(app, self._background)
+        doors.serving_http()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -69,18 +79,18 @@ class GuardMiddleware:
             if "origin" in headers and scope["method"] == "POST":
                 send = readable_from(headers["origin"], send)
             await self._route(scope, receive, send, headers)
-        except Response as response:
+        except TurnedAway as response:
             await response.send(send)
 
     async def _lifespan_event(self, receive: Receive) -> Message:
         message = await receive()
         if message["type"] == "lifespan.shutdown":
             await self._guard.aclose()
-            await self._tasks.drain(2)
+            await self._background.drain(2)
         return message
 
     def _is_endpoint(self, scope: Scope, headers: Mapping[str, str]) -> bool:
-        """Raises a `Response` for a request that may reach the app's MCP handler by another path."""
+        """Raises a `TurnedAway` for a request that may reach the app's MCP handler by another path."""
         paths = {
             path.strip("/").lower() for path in (scope["path"], scope["path"].removeprefix(scope.get("root_path", "")))
         }
@@ -108,7 +118,7 @@ class GuardMiddleware:
         match message:  # An older client's way to hang up. A claimed leg must go on.
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
                 if (headers.get("mcp-session-id"), id) in self._claimed:
-                    raise Response(202, [], b"")
+                    raise TurnedAway(202, [], b"")
         if message.get("method") not in ASKING_METHODS:
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
@@ -135,17 +145,16 @@ class GuardMiddleware:
         return headers[self._header].strip()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
-        if not self._names_compared and (names := await self._catalog.names(scope, call)) is not None:
-            self._names_compared = True
-            self._settings.compare_names(names)
+        if self._entrance.wants_names and (names := await self._catalog.names(scope, call)) is not None:
+            self._entrance.compare_names(names)
         responder = Responder(send, message["id"])
-        exchange = Exchange(self._app, self._tasks, responder.relay)
+        exchange = Exchange(self._app, self._background, responder.relay)
 
         async def handler(call: Call) -> Json:
-            turn = current_turn.get()
-            assert turn
+            handover = current.get()
+            assert handover
             forwarded = {**message, "params": write_params(message["params"], call)}
-            if not turn.claimed:
+            if not handover.turn.claimed:
                 return await exchange.request(scope, forwarded, receive)
             self._claimed.add(name := (call.headers.get("mcp-session-id"), message["id"]))
             try:
@@ -154,7 +163,7 @@ class GuardMiddleware:
                 self._claimed.discard(name)
 
         try:
-            reply = await Leg(self._settings, call, handler, _Upstream(self._catalog, scope, message["id"])).serve()
+            reply = await self._entrance.serve(call, handler, _Upstream(self._catalog, scope, message["id"]))
         except asyncio.CancelledError:
             responder.close()
             raise

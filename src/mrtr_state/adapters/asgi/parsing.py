@@ -7,9 +7,7 @@ from typing import Any
 
 import pybase64
 
-from ... import jsontext
-from ...call import ASKING_METHODS, MODERN
-from ...jsontext import Json
+from ...protocol import ASKING_METHODS, MODERN, Json, jsontext
 from ..params import CAPABILITIES, VERSION, name_field
 from .http import media_type, rejection
 
@@ -58,7 +56,7 @@ def check_encoding(headers: dict[str, str]) -> None:
 
 
 def parse(body: bytes) -> Json:
-    """One JSON-RPC message that has only one reading. Raises a `Response` otherwise."""
+    """One JSON-RPC message that has only one reading. Raises a `TurnedAway` otherwise."""
     try:
         message = _decode(body.decode())
         _check_values(message, _DEPTH)

@@ -2,8 +2,7 @@
 
 import asyncio
 
-from ... import outcomes
-from ...jsontext import Json
+from ...protocol import Json, outcomes
 from .events import event
 from .http import Headers, Message, Send, envelope, json_response, without
 

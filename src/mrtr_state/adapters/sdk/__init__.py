@@ -1,0 +1,1 @@
+"""The guard inside the official SDK's servers and FastMCP."""

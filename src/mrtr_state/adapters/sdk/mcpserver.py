@@ -1,0 +1,28 @@
+"""The guard in the official SDK's `MCPServer`, which knows its tools without a request."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ...protocol import Call
+from .middleware import Context, Middleware, RequestHost, definition
+
+
+class MCPServerMiddleware(Middleware):
+    def low_level(self) -> Any:
+        return self.server._lowlevel_server
+
+    def stable_name(self) -> str | None:
+        return None if self.low.name == "mcp-server" else str(self.low.name)  # Every unnamed server has that name.
+
+    async def names(self) -> Collection[str]:
+        return {each.name for each in (*await self.server.list_tools(), *await self.server.list_prompts())}
+
+    async def call_for(self, ctx: Context, call: Call) -> tuple[Call, RequestHost]:
+        return call, _MCPServerHost(self, ctx)
+
+
+class _MCPServerHost(RequestHost):
+    async def tool(self, call: Call) -> Mapping[str, Any] | None:
+        # The public way builds every tool's definition. It remains for a subclass that lists tools of its own.
+        tool = self.middleware.server._tool_manager.get_tool(call.name)
+        return await super().tool(call) if tool is None else definition(tool)

@@ -1,0 +1,107 @@
+"""The one way into a guard for an adapter. Each protected server has its own."""
+
+import asyncio
+from collections.abc import Collection
+
+from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes
+from ..telemetry import OTHER, Observation, log, method_label
+from ..tokens import digest, text_digest
+from .bridge import Bridge
+from .config import Config, Site
+from .host import Host
+from .leg import Leg
+from .shaping import for_caller
+
+
+class Entrance:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        site.names.update(site.config.policies)
+        self.wants_names = bool(site.config.policies)
+        """Whether `compare_names` is still to be called."""
+
+    async def serve(self, call: Call, handler: Handler, host: Host) -> Json:
+        """Take one leg through the guard. What the handler raises is raised here."""
+        observation = Observation()
+        bridge = Bridge(host.send, self.site.config.ttl) if host.send else None
+        try:
+            reply, observation.replayed = await self._reply(Leg(self.site, handler, host, bridge), call)
+            observation.outcome = outcomes.label(reply)
+            return reply
+        except asyncio.CancelledError:
+            observation.outcome = "cancelled"
+            if bridge:
+                bridge.hang_up()
+            raise
+        finally:
+            observation.end(call.method, self._label(call), call.protocol_version)
+
+    def compare_names(self, names: Collection[str]) -> None:
+        """Take note of the server's tools and prompts, and report each policy that matches none."""
+        self.wants_names = False
+        for name in names:
+            self.site.learn(name)
+        for name in self.site.config.policies:
+            if name not in names:
+                log.error("The policy for %r applies to nothing: no tool or prompt has that name. Correct it.", name)
+
+    async def _reply(self, leg: Leg, call: Call) -> tuple[Json, bool]:
+        try:
+            call, ending = await leg.serve(call)
+            if isinstance(ending.error, Refused):
+                raise ending.error
+        except InvalidState as invalid:
+            method = method_label(call.method)
+            log.warning("Refused a requestState for %s %s: %s.", method, self._label(call), invalid.cause)
+            return outcomes.invalid_state(invalid), False
+        except Refused as refused:
+            return for_caller(call, outcomes.refusal(call, refused)), False
+        if ending.error:
+            raise ending.error
+        assert ending.reply
+        return ending.reply if ending.untouched else for_caller(call, ending.reply, ending.replayed), ending.replayed
+
+    def _label(self, call: Call) -> str:
+        return call.name if call.name in self.site.names else OTHER
+
+
+class Doors:
+    """Makes a guard's entrances, and gives each its audience."""
+
+    def __init__(self, config: Config, audience: str | None, *, own_key: bool) -> None:
+        self.config, self._own_key, self._named = config, own_key, audience is not None
+        self._own = None if audience is None else self._first(audience)
+        self._first_server: str | None = None
+
+    def own(self) -> Entrance:
+        """For what has no name of its own: `Guard.handle`, `Guard.once` and the wire."""
+        self._own = self._own or self._first("")
+        return self._own
+
+    def for_server(self, name: str | None) -> Entrance:
+        """`None` is a name that cannot be relied on."""
+        name = (name or "").strip()
+        self._own = self._own or self._first(name)
+        self._first_server = name if self._first_server is None else self._first_server
+        audience, bound_to = self._own.site.audience, self._own.site.bound_to
+        if not self._named and name != self._first_server:
+            # Its keyed flows have their ids under the first server's name, and must not be forgotten.
+            log.warning("One Guard protects two servers, so they share idempotency keys. Give each a Guard of its own.")
+            bound_to = digest(audience, name)
+        return Entrance(Site(self.config, audience, bound_to))
+
+    def serving_http(self) -> None:
+        if self._own_key:
+            self._own_key = False
+            log.warning(
+                "mrtr-state made its own key, so its tokens and idempotency keys hold for this process only. "
+                "For several workers, or to survive a restart, set MRTR_STATE_KEYS and MRTR_STATE_STORE."
+            )
+
+    def _first(self, audience: str) -> Entrance:
+        if self.config.shared and not audience:
+            raise ValueError(
+                "A shared store needs an audience that is this service's own, and the same on every worker. "
+                'Give the server a name, or pass Guard(audience="...").'
+            )
+        return Entrance(Site(self.config, audience.strip(), text_digest(audience.strip())))

@@ -1,0 +1,28 @@
+"""What a framework adds to a `Call`."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal
+
+from ..protocol import Call, Json, LegEnded
+
+Identity = Literal["verified", "shared", "chosen"]
+
+
+class Host:
+    """An adapter's view of one request. These defaults serve `Guard.handle`."""
+
+    identity: Identity = "verified"
+    """Where `Call.principal` is from. A shared one may stand for many users, as a token without a subject does."""
+
+    send: Callable[[Json], Awaitable[object]] | None = None
+    """Asks by a server request, on an older session. Returns the result, or `None` if the client gave none."""
+
+    async def admit(self, call: Call) -> None:
+        """Run the framework's own authorization, which a replay would never reach. Raises `Refused`."""
+
+    async def tool(self, call: Call) -> Mapping[str, Any] | None:
+        return call.tool
+
+    def leave(self, reply: Json, cause: Exception | None) -> object:
+        """Return or raise whatever takes an `@interactive` handler quietly out through the framework."""
+        raise LegEnded from cause

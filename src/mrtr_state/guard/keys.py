@@ -1,0 +1,54 @@
+"""Idempotency keys: what counts as one, and whose it is."""
+
+from dataclasses import replace
+
+from ..protocol import KEY_ARGUMENT, Call, Refused, limits
+from ..telemetry import log
+from ..tokens import digest
+from .host import Host
+
+_CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key")
+
+
+def clean_key(key: object) -> str | None:
+    if isinstance(key, float) and key.is_integer():
+        key = int(key)
+    if type(key) is int and abs(key) < 10**limits.KEY_CHARACTERS:
+        key = str(key)
+    if key is None:
+        return None
+    if not isinstance(key, str):
+        raise Refused("key_required", "The key that came is not a string.")
+    key = key.strip()
+    if len(key) > limits.KEY_CHARACTERS:
+        raise Refused("too_large", f"An idempotency key may have {limits.KEY_CHARACTERS} characters.")
+    return key or None
+
+
+def flow_id(audience: str, call: Call, key: str) -> bytes:
+    """No secret goes in: with one, a key rotation would forget every flow."""
+    return digest(audience, call.principal, call.method, call.name, key)
+
+
+def check_owner(call: Call, host: Host) -> None:
+    """Models pick keys like "1". Under a principal that users share, one would get another's reply."""
+    unverified = call.principal is None and any(name in call.headers for name in _CREDENTIALS)
+    if host.identity == "shared" or (host.identity == "verified" and unverified):
+        log.error("A call has an idempotency key and credentials, but no verified subject. Set Guard(principal=...).")
+        raise Refused("forbidden", "The server cannot tell whose idempotency key this is until it sets `principal`.")
+
+
+def as_bound(call: Call) -> Call:
+    """Space around a key does not make another key, so it must not make other arguments."""
+    key = call.arguments.get(KEY_ARGUMENT)
+    if isinstance(key, str) and key != key.strip():
+        return replace(call, arguments={**call.arguments, KEY_ARGUMENT: key.strip()})
+    return call
+
+
+def as_accepted(call: Call) -> Call:
+    """Hide the key from a tool that would reject it as an unknown argument."""
+    schema = (call.tool or {}).get("inputSchema") or {}
+    if schema.get("additionalProperties") is False and KEY_ARGUMENT not in schema.get("properties", {}):
+        return replace(call, arguments={name: value for name, value in call.arguments.items() if name != KEY_ARGUMENT})
+    return call

@@ -1,0 +1,124 @@
+"""One run of a handler: a `Turn` goes in, and from an `@interactive` handler a `Report` comes out."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ..ledger.moves import Ending
+from ..protocol import Call, Effect, Handler, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes
+from ..telemetry import log
+from ..tokens import Continuation, encode_state
+from ..validation.answers import check_questions
+from ..validation.schemas import BadQuestion
+from .host import Host
+from .questions import Asking, cut_short
+
+# The other reasons speak of a record. From inside a handler, that is not this call's record.
+_A_HANDLERS_OWN = ("forbidden", "declined", "invalid_answer", "too_large")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Turn:
+    call: Call
+    host: Host
+    seed: bytes
+    tries: int
+    """How often the questions that `call` answers were asked before."""
+    effect: Effect
+    """Of the flow so far."""
+    single_use: bool
+    claimed: bool
+    consult: Callable[[Asking], Awaitable[Asking]] | None
+    """Gets valid answers at once, on an older session that can be asked."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    effect: Effect
+    reply: Json | None = None
+    """Replaces whatever the framework makes of the handler's end."""
+    asking: Asking | None = None
+    """The question in `reply`."""
+    rejected: bool = False
+
+
+class Handover:
+    """Frameworks pass nothing of ours to a handler or back, so the turn and its report travel beside them."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn, self.over = turn, False
+        self.report: Report | None = None
+
+
+current: ContextVar[Handover | None] = ContextVar("mrtr_state.turn", default=None)
+
+
+async def run(turn: Turn, handler: Handler) -> Ending:
+    handover = Handover(turn)
+    reset = current.set(handover)
+    try:
+        outcome: Json | Exception = await handler(turn.call)
+    except Exception as error:
+        outcome = error
+    finally:
+        handover.over = True
+        current.reset(reset)
+    report = handover.report or Report(max(turn.effect, Effect.UNSEEN))
+    reply = report.reply or outcome
+    if isinstance(reply, Exception):
+        return _raised(turn, reply, report.effect)
+    if not (isinstance(reply, dict) and len(reply) == 1 and isinstance(reply.get("result", reply.get("error")), dict)):
+        return _raised(turn, TypeError('A handler must return {"result": {...}} or {"error": {...}}.'), report.effect)
+    if outcomes.is_question(reply):
+        return _question(turn, reply, report)
+    effect = on_its_word(report.effect) if outcomes.says_no_effect(reply) else max(report.effect, Effect.UNSEEN)
+    return Ending(reply, effect, rejected=report.rejected, untouched=handover.report is None)
+
+
+def on_its_word(effect: Effect) -> Effect:
+    """What is known once a handler says that it did nothing."""
+    return effect if effect is Effect.BEGUN else Effect.NONE
+
+
+def as_failure(refused: Refused) -> Refused:
+    """What a refusal from inside a handler means for the call around it."""
+    if isinstance(refused, InnerRefusal):
+        return Refused("outcome_unknown", str(refused))
+    if refused.reason in (*_A_HANDLERS_OWN, "outcome_unknown"):
+        return refused
+    return as_failure(InnerRefusal(refused.reason))
+
+
+def _raised(turn: Turn, error: Exception, effect: Effect) -> Ending:
+    if isinstance(error, NotRun):
+        return Ending(None, Effect.NOT_REACHED, error=error)
+    if isinstance(error, NoEffect):
+        effect = on_its_word(effect)
+        return Ending(outcomes.failure(turn.call, str(error) or "The call failed.", effect), effect)
+    effect = max(effect, Effect.UNSEEN)
+    if not isinstance(error, Refused):
+        if turn.claimed:
+            log.error("A handler raised %s. A resend will get an internal error.", type(error).__name__)
+        return Ending(outcomes.crash(), effect, error=error)
+    if (refused := as_failure(error)).reason == "outcome_unknown":
+        return Ending(None, effect, error=refused)
+    return Ending(outcomes.refusal(turn.call, refused), effect)
+
+
+def _question(turn: Turn, reply: Json, report: Report) -> Ending:
+    asking = report.asking or Asking(reply["result"].get("inputRequests") or {})
+    state = reply["result"].get("requestState")
+    try:
+        check_questions(asking.requests)
+        if not isinstance(state, str | None):
+            raise BadQuestion("requestState must be a string.")
+        if len(questions := jsontext.dumps(asking.requests)) > limits.REPLY_BYTES:
+            raise Refused("too_large", "The questions of one leg may take 1 MiB.")
+        encoded = None if state is None else encode_state(state)
+    except BadQuestion as bad:
+        log.error("A handler's question was not sent. %s", bad)
+        return Ending(outcomes.crash(), max(report.effect, Effect.UNSEEN))
+    except Refused as refused:
+        return cut_short(turn.call, refused, report.effect)
+    continuation = Continuation(turn.seed, encoded, questions, tries=asking.tries).after(report.effect)
+    return Ending(reply, report.effect, continuation, rejected=report.rejected)

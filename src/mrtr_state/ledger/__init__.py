@@ -1,0 +1,1 @@
+"""A flow's record, and the state machine that moves it."""

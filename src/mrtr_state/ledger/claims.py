@@ -1,0 +1,132 @@
+"""The right to run one leg: taking it, keeping it alive, and the last write that gives it up.
+
+Each write swaps from the claim's own random version, so a worker that lost its claim cannot overwrite its successor.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from msgspec.structs import replace
+
+from ..protocol import Refused
+from ..telemetry import log
+from .background import Background
+from .records import Known, Record, Records, Seen
+
+T = TypeVar("T")
+
+_WATCHED_CLAIMS = 1000  # Past this, a failed claim that lands after all stays `outcome_unknown`.
+_QUIET_LOOKS = 6
+
+
+@dataclass
+class Keeper:
+    """What all claims of a ledger share."""
+
+    records: Records
+    background: Background
+    ttl: float
+    watched: int = 0
+
+
+@dataclass(repr=False)
+class Claim:
+    keeper: Keeper
+    flow: bytes
+    before: Known
+    record: Record
+    version: bytes = field(default_factory=lambda: os.urandom(16))
+
+    async def stake(self) -> Literal[True] | Seen | None:
+        expected = self.before.version if self.before else None
+        try:
+            return await self.keeper.records.swap(self.flow, expected, self.version, self.record, claim=True)
+        except Refused:
+            # The write may still land. The leg does not run, and the record goes back if it does.
+            if self.keeper.watched < _WATCHED_CLAIMS:
+                self.keeper.watched += 1
+                self.keeper.background.start(self._watch())
+            raise
+
+    async def hold(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` under the lease. After `ttl` it is cancelled, and raises `Refused("outcome_unknown")`."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.keeper.ttl
+        renewal: asyncio.Task[None] | None = None
+
+        def turned_slow() -> None:  # A fast leg pays for this one timer, and for no task.
+            nonlocal renewal
+            limit.reschedule(deadline)
+            renewal = self.keeper.background.start(self._renew())
+
+        timer = loop.call_later(min(self.record.lease / 3, self.keeper.ttl), turned_slow)
+        try:
+            async with asyncio.timeout(None) as limit:
+                return await work()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise Refused("outcome_unknown", "It ran for too long, and was cancelled.") from None
+        finally:
+            timer.cancel()
+            if renewal:
+                renewal.cancel()
+
+    async def finish(self, version: bytes, record: Record | None) -> bool:
+        """Make the last write. False if the claim was lost. If the store fails, this raises and keeps trying."""
+        try:
+            return await self._write(version, record)
+        except Refused:
+            self.keeper.background.start(self._keep_writing(version, record))
+            raise
+
+    def restored(self) -> tuple[bytes, Record | None]:
+        """The entry as it was before this claim."""
+        if self.before and self.before.record:
+            return self.before.version, replace(self.before.record, lease=0)  # A dead lease stays dead.
+        return os.urandom(16), None
+
+    async def _write(self, version: bytes, record: Record | None) -> bool:
+        if await self.keeper.records.swap(self.flow, self.version, version, record) is True:
+            return True
+        log.warning("Record %s is no longer this worker's to write.", self.flow.hex())
+        return False
+
+    async def _renew(self) -> None:
+        while True:
+            with contextlib.suppress(Refused):
+                if not await self._write(self.version, self.record):
+                    return
+            await asyncio.sleep(self.record.lease / 3)
+
+    async def _keep_writing(self, version: bytes, record: Record | None) -> None:
+        async for _ in self._retries():
+            with contextlib.suppress(Refused):
+                await self._write(version, record)
+                return
+
+    async def _watch(self) -> None:
+        looks = 0
+        try:
+            async for _ in self._retries():
+                with contextlib.suppress(Refused):
+                    seen = await self.keeper.records.read(self.flow)
+                    if seen and seen.version == self.version:
+                        await self._write(*self.restored())
+                    looks += 1  # One quiet look proves nothing: the write may be queued on another connection.
+                if looks == _QUIET_LOOKS:
+                    return
+        finally:
+            self.keeper.watched -= 1
+
+    async def _retries(self) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        deadline, pause = loop.time() + self.keeper.ttl + self.record.lease, 0.02
+        while loop.time() < deadline:
+            await asyncio.sleep(pause)
+            yield
+            pause = min(2 * pause, 1)

@@ -1,0 +1,203 @@
+"""Carries out the moves of `moves.py` on the store: enter, hold, and close."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from hmac import compare_digest
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..protocol import Effect, InvalidState, Json, Refused, jsontext, limits, outcomes
+from ..telemetry import log
+from ..tokens import FLOW_BYTES, TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
+from .background import Background
+from .claims import Claim, Keeper
+from .moves import Attempt, Close, Ending, Move, close, decide, standing
+from .records import Known, Presumed, Record, Records, Seen, open_version
+from .waiting import Waiting
+
+_SPENT_TICKETS = 32  # An older opaque token is invalid, not `already_answered`.
+_LOOKS = 100  # Each follows another request's write or poll. Past them, the answer is `in_progress`.
+_DOUBTS = {"unreadable": "it is unreadable", "dead": "its leg stopped without a reply"}
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Start:
+    """What a leg begins from."""
+
+    continuation: Continuation
+    answers: Any = None
+    claim: Claim | None = None
+    taken_over: bool = False
+
+
+Work = Callable[[Start], Awaitable[Ending]]
+
+
+def unknown(flow: bytes, cause: str, detail: str = "") -> Refused:
+    log.warning("The outcome of record %s is unknown: %s.", flow.hex(), cause)
+    return Refused("outcome_unknown", f"{detail} The server's operator knows it as record {flow.hex()}.".lstrip())
+
+
+class Ledger:
+    def __init__(self, records: Records, issuer: Issuer, clock: Clock, ttl: float, lease: float, wait: float) -> None:
+        self.records, self.background = records, Background()
+        self._keeper, self._waiting = Keeper(records, self.background, ttl), Waiting(records, self.background)
+        self._issuer, self._clock, self._ttl, self._lease, self._wait = issuer, clock, ttl, lease, wait
+
+    async def resolve(self, token: Token | Pointer, binding: Binding) -> tuple[Token, Known]:
+        """The whole token, and what is known of its record without another trip."""
+        if isinstance(token, Token):
+            return token, None if self._expired(token) else Presumed.of(token)
+        seen = await self.records.read(token.flow)
+        if seen is None:
+            raise InvalidState("no record")
+        if seen.record is None:
+            raise unknown(token.flow, _DOUBTS["unreadable"])
+        if not any(compare_digest(token.ticket, issued) for issued in (seen.record.ticket, *seen.record.spent)):
+            raise InvalidState("altered")
+        seen.record.binding.verify(binding)
+        return seen.record.token(*token), seen
+
+    async def run(self, attempt: Attempt, work: Work) -> Ending:
+        """Do `work` if this attempt wins the claim, else repeat the winner's reply. A cancellation stops neither."""
+        return await self.background.outlive(self._run(attempt, work))
+
+    async def begin(self, binding: Binding, continuation: Continuation, reply: Json) -> Json:
+        """Record the first question of a flow without a key, and return it with its token."""
+        flow = os.urandom(FLOW_BYTES)
+        record = Record("open", binding, 0, os.urandom(TICKET_BYTES), continuation=continuation)
+        record, reply = self._with_token(flow, record, reply)
+        with contextlib.suppress(Refused):
+            if await self.records.swap(flow, None, open_version(record.ticket), record) is True:
+                return reply
+        if continuation.effect is Effect.BEGUN:
+            raise Refused("outcome_unknown", "It began, and could not be recorded.")
+        raise Refused("store_unavailable")
+
+    async def _run(self, attempt: Attempt, work: Work) -> Ending:
+        start = await self._enter(attempt)
+        if not isinstance(start, Start):
+            return Ending(start, Effect.UNSEEN, replayed=True)
+        assert start.claim
+        try:
+            ending = await start.claim.hold(lambda: work(start))
+        except Exception as error:
+            ending = Ending(None if isinstance(error, Refused) else outcomes.crash(), Effect.UNSEEN, error=error)
+        return await self._close(start.claim, start, ending)
+
+    async def _enter(self, attempt: Attempt) -> Start | Json:
+        """Win the claim, or return the reply to repeat. A swap that fails brings back what is really there."""
+        flow, known = attempt.flow, attempt.known
+        if known is None and attempt.token:
+            known = await self.records.read(flow)
+        deadline = asyncio.get_running_loop().time() + self._wait
+        for _ in range(_LOOKS):
+            expired = self._expired(attempt.token)
+            move = decide(attempt, known, expired=expired)
+            match move, known:
+                case Move.CLAIM | Move.TAKE_OVER, _:
+                    start = self._start(attempt, known, taken_over=move is Move.TAKE_OVER)
+                    assert start.claim
+                    if (found := await start.claim.stake()) is True:
+                        return start
+                case Move.ASK_AGAIN, Seen(version, Record() as record):
+                    record, reply = self._with_token(flow, record, _open_question(record))
+                    if (found := await self.records.swap(flow, version, version, record, claim=True)) is True:
+                        return reply
+                case Move.WAIT, Seen() as seen:
+                    found = await self._waiting.change(flow, seen, deadline)
+                case Move.REPLAY, Seen(_, Record(reply=bytes(kept))):
+                    return dict(jsontext.loads(kept))
+                case _:
+                    raise _refusal(move, flow, known, expired=expired)
+            known = found
+        raise Refused("in_progress")
+
+    def _start(self, attempt: Attempt, known: Known, *, taken_over: bool) -> Start:
+        before = known.record if known else None
+        record = Record("running", attempt.binding, attempt.retain, lease=self._lease)
+        continuation, answers = None, attempt.answers
+        if before and taken_over:  # It runs what the dead worker ran, whichever request found it dead.
+            assert before.answers and before.continuation
+            record = replace(before, lease=self._lease)
+            continuation, answers = before.continuation.after(Effect.BEGUN), json.loads(before.answers)
+        elif before and attempt.token:
+            continuation = attempt.token.continuation
+            spent = (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
+            record = replace(record, expires=attempt.token.expires, spent=spent, answered=attempt.answered)
+        continuation = continuation or Continuation(os.urandom(16), harmless=True)
+        if attempt.may_rerun:
+            record = replace(record, continuation=continuation, answers=json.dumps(answers).encode())
+        return Start(continuation, answers, Claim(self._keeper, attempt.flow, known, record), taken_over)
+
+    async def _close(self, claim: Claim, start: Start, ending: Ending) -> Ending:
+        """The only place where a claim ends."""
+        how, effect = close(ending, start.continuation.effect, taken_over=start.taken_over)
+        if how is Close.ASK:
+            assert ending.continuation and ending.reply
+            return Ending(await self._ask(claim, ending.continuation.after(effect), ending.reply), effect)
+        version, record = os.urandom(16), replace(claim.record, lease=0)
+        if how in (Close.END, Close.FREE):
+            phase = "freed" if how is Close.FREE else "ended"
+            record = replace(record, phase=phase, reply=_kept(ending.reply), continuation=None, answers=None)
+        with contextlib.suppress(Refused):  # The ending is true whether or not it gets recorded.
+            await claim.finish(*(claim.restored() if how is Close.GIVE_BACK else (version, record)))
+        if how is not Close.ABANDON:
+            return Ending(ending.reply, effect, error=ending.error)
+        if isinstance(ending.error, Refused):
+            raise unknown(claim.flow, _DOUBTS["dead"], ending.error.detail)
+        raise unknown(claim.flow, "its leg crashed, and that leg's answers no longer hold")
+
+    async def _ask(self, claim: Claim, continuation: Continuation, reply: Json) -> Json:
+        """A question goes out only once it is recorded."""
+        ticket = os.urandom(TICKET_BYTES)
+        record = replace(claim.record, phase="open", ticket=ticket, continuation=continuation, lease=0, answers=None)
+        record, reply = self._with_token(claim.flow, record, reply)
+        try:
+            if await claim.finish(open_version(ticket), record):
+                return reply
+        except Refused:
+            raise Refused("in_progress") from None
+        raise unknown(claim.flow, "its worker lost the claim")
+
+    def _with_token(self, flow: bytes, record: Record, reply: Json) -> tuple[Record, Json]:
+        record = replace(record, expires=milliseconds(self._clock() + self._ttl))
+        reply = outcomes.with_state(reply, self._issuer.issue(record.token(flow, record.ticket)))
+        # The record keeps only what a later request can need.
+        kept_reply = jsontext.dumps(reply) if record.retain or record.spent else None
+        continuation = record.continuation if record.retain or self._issuer.opaque else None
+        return replace(record, reply=kept_reply, continuation=continuation), reply
+
+    def _expired(self, token: Token | None) -> bool:
+        return token is not None and milliseconds(self._clock()) >= token.expires
+
+
+def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Exception:
+    if move is Move.INVALID:
+        return InvalidState("expired" if expired else "no record")
+    if move is Move.UNKNOWN:
+        return unknown(flow, _DOUBTS.get(standing(known), "the store may have rolled it back"))
+    if move is Move.REPLAY:
+        return Refused("already_done")
+    return Refused("key_conflict" if move is Move.CONFLICT else "already_answered")
+
+
+def _open_question(record: Record) -> Json:
+    if record.reply:
+        return dict(jsontext.loads(record.reply))
+    # A claim that was given back restored the record from its token, which holds only the questions.
+    assert record.continuation
+    questions, kept = jsontext.loads(record.continuation.questions), jsontext.loads(record.continuation.kept)
+    return outcomes.question({key: request for key, request in questions.items() if key not in kept})
+
+
+def _kept(reply: Json | None) -> bytes | None:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if reply is not None and len(data := jsontext.dumps(reply)) <= limits.REPLY_BYTES:
+            return data
+    return None

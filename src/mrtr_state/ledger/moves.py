@@ -1,0 +1,127 @@
+"""The state machine, with no clock and no I/O: what a request may do with a record, and how a claim ends.
+
+A record lists what was issued, not what was spent. So a store that loses it refuses its token, and cannot revive it.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from ..protocol import Effect, Json, Refused
+from ..tokens import Binding, Continuation, Token
+from .records import Known, Presumed, Record, Seen
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Attempt:
+    """A verified and authorized request for a claim. Without a token, it is the first leg of a keyed flow."""
+
+    flow: bytes
+    binding: Binding
+    retain: float
+    may_rerun: bool
+    token: Token | None = None
+    answers: Any = None
+    answered: bytes = b""
+    """The digest of `answers`."""
+    known: Known = None
+
+
+Move = Enum("Move", "CLAIM TAKE_OVER ASK_AGAIN REPLAY WAIT INVALID ANSWERED CONFLICT UNKNOWN")
+CLAIM, TAKE_OVER, ASK_AGAIN, REPLAY, WAIT, INVALID, ANSWERED, CONFLICT, UNKNOWN = Move
+
+# A resend has the ticket and the answers of the latest leg. A retry has a key and the same arguments.
+# fmt: off
+_COLUMNS =             ("answer", "resend",  "expired", "other token", "retry",   "other arguments")
+_MOVES = {
+    "missing":         (INVALID,  INVALID,   INVALID,   INVALID,       CLAIM,     CLAIM),
+    "open":            (CLAIM,    REPLAY,    INVALID,   ANSWERED,      ASK_AGAIN, CONFLICT),
+    "running":         (ANSWERED, WAIT,      INVALID,   ANSWERED,      WAIT,      CONFLICT),
+    "dead":            (ANSWERED, UNKNOWN,   INVALID,   ANSWERED,      UNKNOWN,   CONFLICT),
+    "dead, may go on": (ANSWERED, TAKE_OVER, INVALID,   ANSWERED,      TAKE_OVER, CONFLICT),
+    "ended":           (ANSWERED, REPLAY,    INVALID,   ANSWERED,      REPLAY,    CONFLICT),
+    "freed":           (ANSWERED, REPLAY,    INVALID,   ANSWERED,      CLAIM,     CLAIM),
+    "freed, doubtful": (ANSWERED, REPLAY,    INVALID,   ANSWERED,      UNKNOWN,   UNKNOWN),
+    "open, doubtful":  (UNKNOWN,  UNKNOWN,   UNKNOWN,   UNKNOWN,       UNKNOWN,   UNKNOWN),
+    "unreadable":      (UNKNOWN,  UNKNOWN,   UNKNOWN,   UNKNOWN,       UNKNOWN,   UNKNOWN),
+}
+# fmt: on
+
+
+def decide(attempt: Attempt, known: Known, *, expired: bool) -> Move:
+    """`expired` says whether the attempt has a token that is past its time."""
+    column = _column(attempt, known.record if known else None, expired)
+    return _MOVES[standing(known, may_rerun=attempt.may_rerun and not expired)][_COLUMNS.index(column)]
+
+
+def standing(known: Known, *, may_rerun: bool = False) -> str:
+    """The record's row in the table."""
+    if known is None:
+        return "missing"
+    if isinstance(known, Presumed):
+        return "open"
+    if known.record is None:
+        return "unreadable"
+    phase = known.record.phase
+    if phase != "running":
+        return f"{phase}, doubtful" if known.doubtful and phase != "ended" else phase
+    if known.alive:
+        return "running"
+    return "dead, may go on" if may_rerun and known.record.answers is not None and not known.doubtful else "dead"
+
+
+def _column(attempt: Attempt, record: Record | None, expired: bool) -> str:
+    if attempt.token is None:
+        return "retry" if record and record.binding == attempt.binding else "other arguments"
+    if record and (record.spent[-1:], record.answered) == ((attempt.token.ticket,), attempt.answered):
+        return "resend"
+    if expired:
+        return "expired"
+    return "answer" if record and record.ticket == attempt.token.ticket else "other token"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Ending:
+    """How the work of a leg, or of a `once`, came out."""
+
+    reply: Json | None
+    effect: Effect
+    continuation: Continuation | None = None
+    """With it, `reply` is a question. The ledger adds its token."""
+    error: Exception | None = None
+    """For the caller to raise. A resend gets `reply`."""
+    rejected: bool = False
+    """Whether an answer was found wanting."""
+    replayed: bool = False
+    untouched: bool = False
+    """Whether `reply` is that of a handler that knows nothing of flows."""
+
+
+class Close(Enum):
+    GIVE_BACK = auto()
+    """The record is as before the claim, so the same token or key works again."""
+    ABANDON = auto()
+    """It is as a crash would leave it."""
+    ASK = auto()
+    FREE = auto()
+    END = auto()
+
+
+def close(ending: Ending, before: Effect, *, taken_over: bool) -> tuple[Close, Effect]:
+    """What becomes of a claim's record, and what the whole flow may have done. `before` is as the claim found it."""
+    effect = Effect.BEGUN if before is Effect.BEGUN else ending.effect
+    if ending.effect is Effect.NOT_REACHED:
+        return Close.GIVE_BACK, before
+    if ending.reply is None and isinstance(ending.error, Refused):
+        return Close.ABANDON, effect
+    if taken_over and ending.rejected:  # Perhaps by the dead leg's own effect, such as the room that it took.
+        return Close.ABANDON, effect
+    if ending.continuation:
+        return Close.ASK, effect
+    return Close.FREE if effect is Effect.NONE else Close.END, effect
+
+
+def may_forget(seen: Seen | None, *, failed: bool) -> bool:
+    """Whether an operator may drop the record: only if no request can take its flow on to a good end."""
+    row = standing(seen)
+    return failed if row == "ended" else row in ("dead", "freed", "freed, doubtful", "open, doubtful")

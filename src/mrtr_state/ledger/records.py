@@ -1,0 +1,136 @@
+"""The one entry that a flow has in the store, and its encrypted way there and back."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Literal
+
+import msgspec
+
+from ..protocol import InvalidState, Refused
+from ..stores import Entry, MemoryStore, Store, StoreError
+from ..telemetry import add_store_time, log
+from ..tokens import Binding, Continuation, KeyRing, Token, pack
+
+_DEADLINE = 4.5
+_PURPOSE = b"mrtr-state record "
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True):
+    phase: Literal["open", "running", "ended", "freed"]
+    binding: Binding
+    retain: float
+    """0 for a flow without an idempotency key."""
+    ticket: bytes = b""
+    """Of the open question."""
+    expires: int = 0
+    """Of the latest question."""
+    continuation: Continuation | None = None
+    """Absent where the token alone can carry it."""
+    spent: tuple[bytes, ...] = ()
+    """Tickets that were answered, the latest last."""
+    answered: bytes = b""
+    """The digest of the answers that came with the latest spent ticket."""
+    reply: bytes | None = None
+    """JSON: the latest leg's reply."""
+    lease: float = 0
+    answers: bytes | None = None
+    """JSON: the running leg's answers, if it may be run again after a crash."""
+
+    def token(self, flow: bytes, ticket: bytes) -> Token:
+        return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Seen:
+    """An entry, decrypted. `record` is `None` if it is unreadable."""
+
+    version: bytes
+    record: Record | None
+    age: float = 0
+    doubtful: bool = False
+
+    @property
+    def alive(self) -> bool:
+        """Whether a leg is running, and its worker was heard of within its lease."""
+        return self.record is not None and self.record.phase == "running" and self.age < self.record.lease
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Presumed:
+    """What a fresh sealed token implies of its record. A claim tries it unread: if it is wrong, the swap fails."""
+
+    version: bytes
+    record: Record
+
+    @classmethod
+    def of(cls, token: Token) -> "Presumed":
+        record = Record("open", token.binding, token.retain, token.ticket, token.expires, token.continuation)
+        return cls(open_version(token.ticket), record)
+
+
+Known = Seen | Presumed | None
+
+
+def open_version(ticket: bytes) -> bytes:
+    """An open record's version follows from its ticket, so a sealed token can claim without reading first."""
+    return sha256(ticket).digest()[:16]
+
+
+_unpack = msgspec.msgpack.Decoder(Record).decode
+
+
+class Records:
+    """Any failure of the store comes out as `Refused("store_unavailable")`."""
+
+    def __init__(self, store: Store, ring: KeyRing, ttl: float) -> None:
+        self.store = store
+        self._ring = ring
+        self._ttl = ttl
+        self._can_hang = type(store) is not MemoryStore
+
+    async def read(self, flow: bytes) -> Seen | None:
+        return self._decrypt(flow, await self._trip(self.store.read(flow.hex())))
+
+    async def swap(
+        self, flow: bytes, expected: bytes | None, version: bytes, record: Record | None, *, claim: bool = False
+    ) -> Literal[True] | Seen | None:
+        """Write the record, or remove the entry for `None`. If `expected` is not there, return what is."""
+        data, lifetime, keyed = b"", 0.0, False
+        if record:
+            data = self._ring.encrypt(_PURPOSE + flow, pack(record))
+            lifetime, keyed = self._lifetime(record), bool(record.retain)
+        trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
+        found = await self._trip(trip)
+        return True if found is True else self._decrypt(flow, found)
+
+    def _lifetime(self, record: Record) -> float:
+        if record.phase == "freed":
+            return self._ttl
+        if record.phase == "ended":
+            return record.retain or self._ttl
+        return max(record.retain, self._ttl) + record.lease
+
+    def _decrypt(self, flow: bytes, entry: Entry | None) -> Seen | None:
+        if entry is None:
+            return None
+        try:
+            record = _unpack(self._ring.decrypt(_PURPOSE + flow, entry.data))
+        except InvalidState as error:
+            log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)
+            record = None
+        return Seen(entry.version, record, entry.age, entry.doubtful)
+
+    async def _trip(self, trip: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            if not self._can_hang:
+                return await trip
+            async with asyncio.timeout(_DEADLINE):
+                return await trip
+        except Exception as error:
+            log.error("The store failed: %s", str(error) if isinstance(error, StoreError) else type(error).__name__)
+            raise Refused("store_unavailable") from None
+        finally:
+            add_store_time(time.perf_counter() - start)

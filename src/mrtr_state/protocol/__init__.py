@@ -1,0 +1,16 @@
+"""MCP's words and this library's outcomes."""
+
+from .call import ASKING_METHODS, KEY_ARGUMENT, MODERN, Call, Handler, is_modern
+from .effect import Effect
+from .errors import (
+    Declined,
+    DeclineReason,
+    InnerRefusal,
+    InvalidAnswer,
+    InvalidState,
+    LegEnded,
+    NoEffect,
+    NotRun,
+    Refused,
+)
+from .jsontext import SCALARS, Json, Number

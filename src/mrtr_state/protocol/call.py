@@ -1,0 +1,52 @@
+"""A request as the guard sees it, free of any framework."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+ASKING_METHODS = ("tools/call", "prompts/get", "resources/read")
+MODERN = "2026-07-28"  # Versions are dates, so they compare as text.
+KEY_ARGUMENT = "idempotency_key"
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """One request. Only the handler and `Policy.check` see `answers`, and no callback sees `token`."""
+
+    method: str
+    name: str
+    """The name of the tool or prompt, or the URI of the resource."""
+    arguments: Mapping[str, Any]
+    _: KW_ONLY
+    principal: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    token: object = None
+    """The `requestState` that the client sent."""
+    answers: Any = None
+    """`inputResponses`: as the client sent them on the way in, validated for the handler."""
+    state: str | None = None
+    """The `requestState` that the handler wrote on the last leg. The guard sets it."""
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    tool: Mapping[str, Any] | None = None
+    """The tool's entry in `tools/list`."""
+    capabilities: Mapping[str, Any] | None = None
+    """What the client declared. With `None`, any question may be sent."""
+    protocol_version: str = MODERN
+    variant: str = ""
+    """Whatever else selects the handler, such as a tool's version. Tokens are bound to it."""
+
+    def __post_init__(self) -> None:
+        fields = self.__dict__
+        fields["headers"] = {name.lower(): value for name, value in self.headers.items()}
+        if fields["arguments"] is None:
+            fields["arguments"] = {}
+
+    def __repr__(self) -> str:
+        return f"<Call {self.method!r}>"
+
+
+Handler = Callable[[Call], Awaitable[dict[str, Any]]]
+
+
+def is_modern(call: Call) -> bool:
+    return call.protocol_version >= MODERN

@@ -1,0 +1,75 @@
+"""Replies that the guard makes or reshapes. A reply is `{"result": ...}` or `{"error": ...}`."""
+
+from .call import Call
+from .effect import Effect
+from .errors import SENTENCES, InvalidState, Refused
+from .jsontext import Json
+
+REASON = "mrtr-state/reason"
+REPLAYED = "mrtr-state/replayed"
+NO_EFFECT = "mrtr-state/no-effect"
+SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+MISSING_CAPABILITY = -32021
+URL_ELICITATION_REQUIRED = -32042
+REFUSED = -31000  # outside the range that JSON-RPC reserves
+
+
+def error(code: int, message: str, data: object = None) -> Json:
+    return {"error": {"code": code, "message": message} | ({} if data is None else {"data": data})}
+
+
+def crash() -> Json:
+    return error(INTERNAL_ERROR, "Internal server error")
+
+
+def invalid_state(invalid: InvalidState) -> Json:
+    return error(INVALID_PARAMS, str(invalid), {"reason": "invalid_request_state"})
+
+
+def failure(call: Call, text: str, effect: Effect = Effect.UNSEEN, reason: str | None = None) -> Json:
+    """A failure that a model can read."""
+    marks: Json = {NO_EFFECT: True} if effect is Effect.NONE else {}
+    if reason:
+        marks[REASON if call.method == "tools/call" else "reason"] = reason
+    if call.method == "tools/call":
+        return {"result": {"content": [{"type": "text", "text": text}], "isError": True, "_meta": marks}}
+    return error(REFUSED, text, marks)
+
+
+def refusal(call: Call, refused: Refused, effect: Effect = Effect.UNSEEN) -> Json:
+    return failure(call, str(refused), effect, refused.reason)
+
+
+def question(requests: Json, state: str | None = None) -> Json:
+    result = {"resultType": "input_required", "inputRequests": requests or None, "requestState": state}
+    return {"result": {name: value for name, value in result.items() if value is not None}}
+
+
+def with_state(reply: Json, state: str) -> Json:
+    return {"result": {**reply["result"], "requestState": state}}
+
+
+def is_question(reply: Json) -> bool:
+    return bool(reply.get("result", {}).get("resultType") == "input_required")
+
+
+def says_no_effect(reply: Json) -> bool:
+    return notes(reply).get(NO_EFFECT) is True or reply.get("error", {}).get("code") == URL_ELICITATION_REQUIRED
+
+
+def label(reply: Json) -> str:
+    """A word for telemetry, from a fixed set."""
+    reason = notes(reply).get(REASON if "result" in reply else "reason")
+    if isinstance(reason, str) and (reason in SENTENCES or reason == "invalid_request_state"):
+        return reason
+    if "error" in reply or reply["result"].get("isError"):
+        return "error"
+    return "asked" if is_question(reply) else "completed"
+
+
+def notes(reply: Json) -> Json:
+    found = reply["result"].get("_meta") if "result" in reply else reply["error"].get("data")
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,82 @@
+"""The guard's two kinds of token. The backend decides which is issued; every worker reads both.
+
+A sealed token carries its continuation. An opaque one is the record's id and the question's random ticket.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from ..protocol import Effect, InvalidState
+from .binding import Binding, pack
+from .keys import HEADER_BYTES, KEYLESS_HEADER, KeyRing
+from .spelling import from_base64, to_base64
+
+FLOW_BYTES = 32
+TICKET_BYTES = 16
+_PURPOSE = b"mrtr-state token"
+
+
+class Continuation(msgspec.Struct, array_like=True, frozen=True):
+    """What the next leg needs."""
+
+    seed: bytes
+    """Random, and the same on every leg of the flow."""
+    state: bytes | None = None
+    questions: bytes = b"{}"
+    """JSON, as the handler asked them."""
+    kept: bytes = b"{}"
+    """JSON: the valid answers so far, while the guard asks for the others again."""
+    tries: int = 0
+    """How often these questions were asked before."""
+    harmless: bool = False
+    begun: bool = False
+    """With `harmless`, the stored form of `effect`."""
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.BEGUN if self.begun else Effect.NONE if self.harmless else Effect.UNSEEN
+
+    def after(self, effect: Effect) -> "Continuation":
+        return msgspec.structs.replace(self, harmless=effect is Effect.NONE, begun=effect is Effect.BEGUN)
+
+
+class Token(msgspec.Struct, array_like=True, frozen=True):
+    flow: bytes
+    """The record's id. Empty if the token is not single-use."""
+    ticket: bytes
+    expires: int
+    binding: Binding
+    retain: float
+    continuation: Continuation | None
+
+
+class Pointer(NamedTuple):
+    """An opaque token. Only its record can say whether it is real."""
+
+    flow: bytes
+    ticket: bytes
+
+
+_unpack = msgspec.msgpack.Decoder(Token).decode
+
+
+class Issuer:
+    def __init__(self, ring: KeyRing, *, opaque: bool) -> None:
+        self.opaque, self._ring = opaque, ring
+
+    def issue(self, token: Token) -> str:
+        if self.opaque and token.flow:
+            return to_base64(KEYLESS_HEADER + token.flow + token.ticket)
+        return to_base64(self._ring.encrypt(_PURPOSE, pack(token)))
+
+    def read(self, text: object, binding: Binding) -> Token | Pointer:
+        """Verify a sealed token, but for its expiry: an expired one may still fetch its reply."""
+        message = from_base64(text)
+        if not message.startswith(KEYLESS_HEADER):
+            token = _unpack(self._ring.decrypt(_PURPOSE, message))
+            token.binding.verify(binding)
+            return token
+        if len(message) != HEADER_BYTES + FLOW_BYTES + TICKET_BYTES:
+            raise InvalidState("malformed")
+        return Pointer(message[HEADER_BYTES:-TICKET_BYTES], message[-TICKET_BYTES:])

@@ -1,0 +1,156 @@
+"""One owner decides how a claim ends, for flows, for `once` and for the operator."""
+
+import asyncio
+import contextlib
+import sqlite3
+
+import pytest
+from fastmcp import FastMCP
+from mcp import Client
+from mcp.server import MCPServer
+from mcp.shared.exceptions import MCPError
+from mcp_types import ElicitResult
+
+from examples.rig.wire import Reply, accept
+from mrtr_state import Call, Flow, Guard, NoEffect, Policy, Refused, interactive, protect
+from mrtr_state.cli import main
+from mrtr_state.stores import MemoryStore
+from tests.clients import User
+from tests.desk import CINDER, KEY, says
+
+RERUN = Policy(rerun_after_crash=True)
+
+
+@pytest.mark.parametrize("straight", [False, True])
+@pytest.mark.parametrize("key", ["inner", "x" * 256], ids=["store down", "key too long"])
+async def test_a_refusal_inside_a_handler_that_acted_never_says_that_nothing_ran(desk, straight, key):
+    async def act():
+        desk.effects.append("charge")
+        desk.b.link.faults = ["lost request"]
+        await desk.b.once(key, list)
+
+    @interactive
+    async def flow(flow: Flow):
+        await act()
+
+    for _ in range(2):
+        reply = await desk.leg(handler=lambda call: flow() if straight else act(), idempotency_key="k")
+        assert (reply.reason, "safe to send" in reply.text) == ("outcome_unknown", False)
+    assert desk.effects == ["charge"]
+
+
+async def test_a_handler_cannot_say_of_its_own_call_that_the_store_kept_it_from_running(desk):
+    async def handler(call):
+        raise Refused("store_unavailable")
+
+    assert (await desk.leg(handler=handler)).reason == "outcome_unknown"
+
+
+async def test_a_framework_that_shows_an_exceptions_text_does_not_show_the_inner_refusals():
+    guard = protect(server := FastMCP("shop"))
+
+    @server.tool
+    async def pay() -> None:
+        await guard.once("k", list, arguments=1)
+        await guard.once("k", list, arguments=2)
+
+    async with Client(server._mcp_server) as client:
+        text = (await client.call_tool("pay")).content[0].text
+    assert "may have taken effect" in text and "nothing ran" not in text
+
+
+async def test_a_once_that_was_taken_over_keeps_its_key_shut_after_no_effect(desk):
+    async def charge():
+        desk.effects.append("charge")
+        await asyncio.sleep(5)
+
+    async def sold_out():
+        raise NoEffect
+
+    desk.configure(policy=RERUN)
+    doomed = asyncio.create_task(desk.on(desk.a, desk.a.once("k", charge)))
+    await asyncio.sleep(1)
+    await desk.clock.kill(desk.a)
+    await asyncio.gather(doomed, asyncio.sleep(30), return_exceptions=True)
+    with pytest.raises(NoEffect):
+        await desk.b.once("k", sold_out)
+    with pytest.raises(Refused, match="may or may not"):
+        await desk.b.once("k", charge)
+    assert desk.effects == ["charge"]
+
+
+async def test_a_takeover_is_remembered_over_a_later_question(desk):
+    async def sold_out(call):
+        raise NoEffect
+
+    desk.configure(policy=RERUN)
+    await desk.crash(handler=lambda call: asyncio.sleep(5), idempotency_key="k")
+    await asyncio.sleep(30)
+    await desk.leg(await desk.token(idempotency_key="k"), CINDER, handler=sold_out, idempotency_key="k")
+    assert (await desk.leg(idempotency_key="k")).replayed
+
+
+async def test_free_refuses_a_flow_that_waits_for_an_answer(monkeypatch, tmp_path):
+    monkeypatch.setenv("MRTR_STATE_KEYS", KEY)
+    monkeypatch.setenv("MRTR_STATE_STORE", f"sqlite:///{tmp_path}/state.db")
+    guard, effects = Guard.from_env(audience="desk"), []
+
+    def hold() -> None:
+        effects.append("hold")
+
+    @interactive
+    async def book(flow: Flow):
+        await flow.step("hold", hold)
+        await flow.confirm("sure", "Sure?")
+
+    async def handler(call):
+        return says(str(await book()))
+
+    async def leg(**fields):
+        return Reply(await guard.handle(Call("tools/call", "book", {"idempotency_key": "k"}, **fields), handler))
+
+    await leg()
+    ((record,),) = sqlite3.connect(tmp_path / "state.db").execute("SELECT id FROM mrtr_state_v1").fetchall()
+    with pytest.raises(SystemExit, match="waits for an answer"):
+        await asyncio.to_thread(main, ["free", record])
+    assert (await leg(token=(await leg()).token, answers={"sure": accept(sure=True)})).text == "None"
+    assert effects == ["hold"]
+    await guard.aclose()
+
+
+def shop(name, guard, effects):
+    protect(server := MCPServer(name), guard)
+
+    def note() -> None:
+        effects.append(name)
+
+    @server.tool()
+    @interactive
+    async def wipe(flow: Flow, idempotency_key: str = "") -> None:
+        if not idempotency_key:
+            await flow.confirm("sure", "Sure?")
+        await flow.step("wipe", note)
+
+    return server
+
+
+@pytest.mark.parametrize(("audience", "expected"), [(None, []), ("both", ["production"])])
+async def test_a_token_of_one_server_runs_on_another_of_its_guard_only_under_one_audience(caplog, audience, expected):
+    guard, effects = Guard(audience=audience), []
+    async with Client(shop("staging", guard, effects), elicitation_callback=User()) as staging:
+        asked = await staging.session.call_tool("wipe", allow_input_required=True)
+    async with Client(shop("production", guard, effects)) as production:
+        answers = {"sure": ElicitResult(action="accept", content={"sure": True})}
+        with contextlib.suppress(MCPError):
+            await production.call_tool("wipe", request_state=asked.request_state, input_responses=answers)
+    assert (effects, "Guard of its own" in caplog.text) == (expected, audience is None)
+
+
+async def test_a_key_that_the_second_server_kept_under_the_first_ones_name_never_runs_again():
+    store, effects = MemoryStore(), []
+    before, after = Guard(keys=KEY, store=store, audience="staging"), Guard(keys=KEY, store=store)
+    shop("staging", after, effects)
+    for guard in (before, after):
+        async with Client(shop("production", guard, effects)) as client:
+            result = await client.call_tool("wipe", {"idempotency_key": "k"})
+    assert (result.meta["mrtr-state/reason"], effects) == ("key_conflict", ["production"])

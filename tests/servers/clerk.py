@@ -1,0 +1,39 @@
+"""An `@interactive` server that the last release can run too. Each effect is a line in `TELLER_EFFECTS`."""
+
+import asyncio
+import os
+
+from mcp.server import MCPServer
+
+from examples.rig.serving import serve
+from mrtr_state import Flow, Guard, Policy, interactive, protect
+
+server = MCPServer("teller", log_level="WARNING")
+
+
+async def note(tag: str, number: int, seconds: float = 0) -> int:
+    with open(os.environ["TELLER_EFFECTS"], "a") as effects:
+        effects.write(f"{tag} {number}\n")
+    await asyncio.sleep(seconds)
+    return number
+
+
+@server.tool()
+@interactive
+async def act(flow: Flow, tag: str, seconds: float = 0) -> str:
+    await flow.confirm("first", "Begin?")
+    held = await flow.step("hold", note, tag, 1)
+    await flow.confirm("second", "Go on?")
+    return f"did {held} and {await flow.step('book', note, tag, 2, seconds)}, {os.urandom(4).hex()}"
+
+
+def policy(call):
+    return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"))
+
+
+if __name__ == "__main__":
+    backend = os.environ["CLERK_BACKEND"]
+    protect(
+        server, Guard.from_env(principal=lambda call: call.headers["x-user"], policy=policy, lease=1, backend=backend)
+    )
+    serve(server)
