@@ -12,7 +12,7 @@ import psutil
 import redis
 
 from examples.rig.wire import Json, accept
-from mrtr_state import Call, Flow, Guard, interactive
+from mrtr_state import Call, Flow, Guard, interactive, validate_responses
 from mrtr_state.testing import run as play
 
 from .flows import stores
@@ -46,6 +46,16 @@ async def straight(guard: Guard, *, questions: int) -> None:
     await play(handler, dict.fromkeys(map(str, range(questions)), True))
 
 
+async def judged(guard: Guard, *, blanks: int = 0, ticks: int = 0) -> None:
+    names = [f"field{number}" for number in range(blanks)]
+    options = [{"const": f"option{number}", "title": "An option"} for number in range(ticks or 1)]
+    fields = {name: {"type": "string", "minLength": 1} for name in names} | {"some": {"items": {"anyOf": options}}}
+    params = {"message": "Fill in", "requestedSchema": {"properties": fields, "required": names}}
+    answer = accept(**dict.fromkeys(names, ""), some=[option["const"] for option in options])
+    reasons = validate_responses({"form": {"method": "elicitation/create", "params": params}}, {"form": answer}).reasons
+    assert bool(reasons) == bool(blanks)
+
+
 async def peak_kilobytes(work: Callable[[], Awaitable[None]]) -> float:
     tracemalloc.start()
     await work()
@@ -60,6 +70,8 @@ async def of_one_flow(quick: bool) -> None:
         ("bytes of state", flow, "state", (10_000, 100_000, 1_000_000)),
         ("bytes of answer", flow, "answer", (40_000, 400_000, 4_000_000)),
         ("answers", flow, "answers", (10, 100, 1000)),
+        ("blank required fields", judged, "blanks", (20, 200, 2000)),
+        ("ticked options", judged, "ticks", (100, 1000, 10_000)),
         ("legs", flow, "legs", (10, 100, 1000)),
         ("@interactive questions", straight, "questions", (1, 10, 100)),
     ]:

@@ -8,6 +8,7 @@ from hypothesis import settings
 from examples.rig import processes
 from examples.rig.wire import Wire
 from tests.desk import Desk, VirtualTime
+from tests.flow.player import Player
 from tests.programs import program
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -40,6 +41,11 @@ async def desk(clock, backend, caplog):
     for record in caplog.get_records("call"):
         if record.name == "mrtr_state":
             assert re.match("[A-Z]|leg: ", record.msg) and not re.search("None|%s", record.getMessage())
+
+
+@pytest.fixture
+def play(desk):
+    return Player(desk)
 
 
 @pytest.fixture

@@ -60,10 +60,10 @@ class VirtualTime:
             self.elapsed += timeout or 0
             return select(None if timeout is None else 0)
 
-        async def inline(executor, fn, *args):  # Time would race ahead of a thread.
-            return fn(*args)
+        async def inline(fn, deadline):  # Time would race ahead of a thread.
+            return fn()
 
-        monkeypatch.setattr(loop, "run_in_executor", inline)
+        monkeypatch.setattr("mrtr_state.callbacks.in_thread", inline)
         monkeypatch.setattr(loop._selector, "select", jump)
         monkeypatch.setattr(loop, "time", self)
         loop.set_task_factory(self._task)

@@ -9,6 +9,7 @@ from examples.rig.processes import ROOT
 
 _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
+    "redis-cli": "apt install redis-server, or brew install redis",
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",

@@ -72,11 +72,13 @@ def importers(*names):
     return {str(path.relative_to(SOURCE)) for path in SOURCE.rglob("*.py") if set(names) & set(imports(path))}
 
 
+def folders(*names):
+    return {str(Path(path).parent) for path in importers(*names)}
+
+
 def test_frameworks_stay_in_the_adapters_redis_in_its_store_and_the_cipher_in_one_file():
-    assert importers(*FRAMEWORKS) == {
-        f"adapters/{name}.py" for name in ("sdk/middleware", "sdk/fastmcp", "proxy/server", "proxy/forwarder")
-    }
-    assert (importers("redis"), importers("cryptography")) == ({"stores/redis.py"}, {"tokens/keys.py"})
+    assert folders(*FRAMEWORKS) == {"adapters/sdk", "adapters/proxy"}
+    assert (folders("redis"), importers("cryptography")) == ({"stores/redis"}, {"tokens/keys.py"})
 
 
 def test_the_core_loads_no_framework():

@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", type=str.lower, choices=("sealed", "opaque"), default="sealed", help="default: %(default)s")
     add("--ttl", type=float, default=600, metavar="S", help="how long a question stays open (default: %(default)s)")
     add("--lease", type=float, default=30, metavar="S", help="silence that means a crash (default: %(default)s)")
+    add("--keep-alive", type=float, default=650, metavar="S", help="idle time of a connection (default: %(default)s)")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a Host to accept; may be repeated")
     add("--allow-origin", action="append", default=[], metavar="URL", help="an Origin to accept; may be repeated")
     return parser
@@ -63,6 +64,7 @@ def _proxy(options: argparse.Namespace) -> None:
         Guard.from_env(audience=options.audience, backend=options.backend, ttl=options.ttl, lease=options.lease),
         host=options.host,
         port=options.port,
+        keep_alive=options.keep_alive,
         principal_header=options.principal_header,
         anonymous=options.anonymous,
         allowed_hosts=options.allow_host,

@@ -1,17 +1,30 @@
 """How the guard treats one tool, prompt or resource."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .protocol import KEY_ARGUMENT, Call
 
+KEY_SPELLINGS = (
+    KEY_ARGUMENT,
+    *("idempotencyKey", "IdempotencyKey", "idempotencykey", "IDEMPOTENCY_KEY"),
+    *("idempotency-key", "Idempotency-Key", "Idempotency_Key"),
+)
 _LONGEST = 10 * 365 * 86_400
 
 
 def key_argument(call: Call) -> str | None:
-    return call.arguments.get(KEY_ARGUMENT)
+    name = key_name(call.arguments)
+    return None if name is None else call.arguments[name]
+
+
+def key_name(arguments: Mapping[str, Any]) -> str | None:
+    """The argument that holds the idempotency key, in any of its usual spellings."""
+    if arguments.get(KEY_ARGUMENT) is not None:
+        return KEY_ARGUMENT
+    return next((name for name in KEY_SPELLINGS if arguments.get(name) is not None), None)
 
 
 def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
@@ -39,11 +52,17 @@ class Policy:
     """Hold an answer to the rules of the omitted argument that it stands in for."""
     check: Callable[[Call, dict[str, Any]], Awaitable[None] | None] | None = None
     """Judges answers that passed their schema. Raise `InvalidAnswer` to ask again."""
+    ignore_arguments: Collection[str] = ()
+    """Arguments that a framework makes anew for each try. They are no part of a call's binding."""
 
     def __post_init__(self) -> None:
         check_seconds("retain", self.retain)
         check_function("idempotency_key", self.idempotency_key)
         check_function("check", self.check)
+        ignored = self.ignore_arguments
+        if not (isinstance(ignored, (tuple, list, set, frozenset)) and all(isinstance(name, str) for name in ignored)):
+            raise TypeError('ignore_arguments must be a tuple of names, such as ("toolCallId",).')
+        object.__setattr__(self, "ignore_arguments", tuple(name.strip() for name in ignored))
         if not self.single_use and relies_on_keys(self):
             raise ValueError("Idempotency keys need a record. Drop single_use=False, or the policy's key settings.")
         if self.require_key and self.idempotency_key is None:

@@ -1,5 +1,8 @@
 """What the middleware does that the proxy's tests do not reach."""
 
+import asyncio
+import json
+
 import httpx2
 import pytest
 from hypothesis import given
@@ -69,3 +72,49 @@ async def test_an_app_that_serves_every_path_below_its_own_is_not_open_there(pat
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1:1") as http:
         assert (await http.request(method, url)).status_code == status
         assert (await http.get("/mcp/x", headers={"last-event-id": "1"})).status_code == 404
+
+
+def slow_app(effects):
+    async def app(scope, receive, send):
+        message = json.loads((await receive())["body"])
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        if message["method"] == "tools/call":
+            await send({"type": "http.response.body", "body": event(b'{"method":"progress"}'), "more_body": True})
+            await asyncio.sleep(5)
+            effects.append("done")
+        await send(
+            {"type": "http.response.body", "body": event(json.dumps({"id": message["id"], "result": {}}).encode())}
+        )
+
+    return app
+
+
+async def post(app, arguments, pause=0):
+    """What a client gets that waits `pause` seconds before it reads."""
+    body, headers = request("tools/call", {"name": "act", "arguments": arguments}, None)
+    headers = [(name.encode(), value.encode()) for name, value in {**headers, "host": "localhost"}.items()]
+    unread, got = asyncio.Queue(), []
+    unread.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+
+    async def send(message):
+        await asyncio.sleep(pause)
+        got.append(message.get("body", b""))
+
+    await app({"type": "http", "method": "POST", "path": "/mcp", "headers": headers}, unread.get, send)
+    return b"".join(got)
+
+
+@pytest.mark.parametrize(("key", "whole"), [(None, True), ("k", False)])
+async def test_only_a_claimed_leg_leaves_a_slow_reader_behind(clock, key, whole):
+    app = GuardMiddleware(slow_app(effects := []), Guard(audience="desk"), anonymous=True)
+    assert (b"result" in await post(app, {"idempotency_key": key}, pause=13), effects) == (whole, ["done"])
+
+
+async def test_a_mounted_middleware_drains_in_its_parents_lifespan(clock, caplog):
+    app = GuardMiddleware(slow_app(effects := []), Guard(audience="desk"), anonymous=True)
+    async with app.lifespan():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(post(app, {"idempotency_key": "k"}), 1)
+    assert (effects, "no lifespan" in caplog.text) == (["done"], False)
+    await post(GuardMiddleware(slow_app([]), Guard(audience="desk"), anonymous=True), {})
+    assert "no lifespan" in caplog.text

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 from fastmcp import FastMCP
+from fastmcp.exceptions import InsufficientScopeError
 from fastmcp.server.middleware import AuthMiddleware, Middleware
 from fastmcp.server.middleware.rate_limiting import RateLimitError
 from fastmcp.server.providers.addressing import hashed_backend_name
@@ -154,3 +155,14 @@ async def test_a_transform_that_calls_tools_past_the_guard_is_reported_at_start(
     protect(server := FastMCP("desk", transforms=[RegexSearchTransform()]))
     async with Client(server._mcp_server):
         assert "RegexSearchTransform lets one tool call others" in caplog.text
+
+
+async def test_a_refusal_names_the_scopes_that_the_caller_lacks():
+    class NeedsScope(AuthMiddleware):
+        async def on_call_tool(self, context, call_next):
+            raise InsufficientScopeError(["rooms:write"])
+
+    protect(server := concierge(FastMCP("desk", middleware=[NeedsScope(auth=lambda context: True)]), []))
+    async with Client(server._mcp_server) as client:
+        refused = await client.call_tool("book", {"tags": [], "idempotency_key": "k"})
+    assert (refused.meta[REASON], "rooms:write" in refused.content[0].text) == ("forbidden", True)

@@ -9,9 +9,11 @@ import psutil
 import pytest
 from aiohttp import web
 
+from examples.rig import processes
 from examples.rig.processes import free_port
 from tests.adapters.upstream import RAW, STATE, Caller, Upstream, event, reply, stream
-from tests.desk import asks, says
+from tests.desk import KEY, asks, says
+from tests.programs import program
 from tests.tellers import proxy, until
 
 PROGRESS = {"method": "notifications/progress", "params": {"progressToken": 1, "progress": 1}}
@@ -361,3 +363,47 @@ async def test_an_error_keeps_the_upstreams_status(caller, upstream):
 
     upstream.script.append(busy)
     assert (await caller.answer()).status == 429
+
+
+@pytest.mark.parametrize(
+    ("status", "answer", "runs_again"),
+    [(429, "error", True), (402, None, True), (431, None, True), (429, "result", False), (302, None, False)],
+)
+async def test_only_a_status_that_proves_that_nothing_ran_gives_the_claim_back(
+    caller, upstream, status, answer, runs_again
+):
+    async def turn_away(incoming, body):
+        answers = {"error": {"error": {"code": -32000, "message": "Slow down"}}, "result": says("Done.")}
+        return reply(body, answers.get(answer, {}), status=status)
+
+    upstream.script.append(turn_away)
+    assert ((await caller.answer()).status == status) is runs_again
+    upstream.script.clear()
+    await caller.answer()
+    assert len(upstream.calls) == 1 + runs_again
+
+
+async def test_the_upstream_is_asked_not_to_compress(caller, upstream):
+    await caller.answer()
+    assert upstream.calls[0].headers.getall("accept-encoding") == ["identity"]
+
+
+async def test_calls_that_come_together_share_one_listing(wire, server, upstream, tag):
+    await asyncio.gather(*(wire.call(server.url, f"tool{n % 3}", {"idempotency_key": n}, user=tag) for n in range(200)))
+    assert (len(upstream.calls), len(upstream.requests)) == (200, 201)
+
+
+async def test_the_proxy_closes_an_idle_connection_when_it_is_told_to(port):
+    with start(port, "--anonymous", "--keep-alive", "1") as server:
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.ready().port)
+        writer.write(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert (await reader.read()).endswith(b'"ok"}')
+        writer.close()
+
+
+async def test_health_says_when_redis_is_full(wire, port, tmp_path):
+    with processes.redis(tmp_path, "--maxmemory", 1, program=program("redis-server")) as full:
+        env = {"MRTR_STATE_KEYS": KEY, "MRTR_STATE_STORE": f"redis://127.0.0.1:{full.ready().port}"}
+        with proxy(f"http://127.0.0.1:{port}/mcp", "--anonymous", env=env) as server:
+            async with wire.http.get(f"http://127.0.0.1:{server.ready().port}/healthz") as response:
+                assert (response.status, "maxmemory" in server.output()) == (503, True)

@@ -7,8 +7,10 @@ import pytest
 import redis
 
 from examples.rig import processes
+from mrtr_state import Guard
 from mrtr_state.stores import RedisStore
 from mrtr_state.testing import check_store
+from tests.desk import KEY
 from tests.programs import program
 from tests.tellers import Tellers, until
 
@@ -116,3 +118,22 @@ async def test_a_cluster_keeps_the_contract_and_waits_for_replicas_on_the_owning
         "Only 0 of 1 Redis replicas confirmed a write."
     }
     await strict.aclose()
+
+
+async def test_a_cluster_primary_that_hangs_is_left_for_its_successor(cluster, start):
+    replica = start("--cluster-enabled", "yes", "--cluster-port", bus := processes.free_port())
+    cluster[1].admin.execute_command("CLUSTER", "MEET", HOST, replica.port, bus)
+    await until(lambda: cluster[0].id in replica.admin.execute_command("CLUSTER", "NODES"))
+    replica.admin.execute_command("CLUSTER", "REPLICATE", cluster[0].id)
+    await until(lambda: replica.admin.info("replication").get("master_link_status") == "up")
+    guard = Guard(keys=KEY, store=f"redis://{HOST}:{cluster[0].port}?cluster=true", audience="desk")
+
+    async def failures():
+        return len(list(filter(None, await asyncio.gather(*(guard.ping() for _ in range(30)), return_exceptions=True))))
+
+    assert await failures() == 0
+    cluster[0].freeze()
+    replica.admin.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+    assert await failures() > 0
+    assert 0 in [await failures() for _ in range(2)]
+    await guard.aclose()

@@ -154,3 +154,11 @@ async def test_a_key_that_the_second_server_kept_under_the_first_ones_name_never
         async with Client(shop("production", guard, effects)) as client:
             result = await client.call_tool("wipe", {"idempotency_key": "k"})
     assert (result.meta["mrtr-state/reason"], effects) == ("key_conflict", ["production"])
+
+
+async def test_a_handlers_own_timeout_is_its_failure_and_no_overrun(desk):
+    async def action():
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        await desk.a.once("k", action)

@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import ipaddress
+import subprocess
 
 import pytest
 import redis
@@ -12,6 +13,7 @@ from examples.rig import processes
 from mrtr_state.stores import RedisStore, StoreError
 from mrtr_state.testing import check_store
 from tests.programs import program
+from tests.tellers import until
 
 A, B = b"a" * 16, b"b" * 16
 
@@ -41,9 +43,9 @@ async def test_a_password_with_odd_characters_and_a_wrong_one(server):
 
 
 async def test_the_documented_acl_is_enough_and_without_info_the_error_names_it(server):
-    rules = "on >secret ~mrtr-state:* +eval +evalsha +get +set +del +pttl +wait".split()  # noqa: SIM905
+    rules = "on >secret ~mrtr-state:* +eval +evalsha +get +set +del +pttl +wait +select".split()  # noqa: SIM905
     server.admin.execute_command("ACL", "SETUSER", "guard", *rules)
-    url = f"redis://guard:secret@{server.address}"
+    url = f"redis://guard:secret@{server.address}/2"
     with pytest.raises(StoreError, match=r"\+info"):
         await RedisStore(url).read("id")
     with pytest.raises(StoreError, match=r"\+info"):
@@ -67,12 +69,68 @@ async def test_a_server_that_evicts_takes_no_keyed_claim(server, store, policy):
     assert await store.swap("keyed", None, A, b"", 60, claim=True, keyed=True) is True
 
 
-async def test_a_full_server_still_reads(server, store):
+async def test_a_full_server_refuses_new_entries_first(server, store):
     await store.swap("id", None, A, b"x", 60)
     server.admin.config_set("maxmemory", "1")
     assert (await store.read("id")).data == (await store.swap("id", None, B, b"", 60)).data == b"x"
-    with pytest.raises(StoreError):
-        await store.swap("id", A, B, b"y", 60)
+    for id, expected, data in (("new", None, b""), ("id", A, bytes(100_000))):
+        with pytest.raises(StoreError, match="maxmemory"):
+            await store.swap(id, expected, B, data, 60)
+    assert await store.swap("id", A, B, b"y" * 999, 60) is await store.swap("id", B, B, b"y" * 999, 60) is True
+    assert 0 < server.admin.ttl("mrtr-state:id") <= 60
+
+
+async def test_a_new_replication_id_that_lost_nothing_raises_no_doubt(server, store, tmp_path):
+    def replication_id():
+        return server.admin.info("replication")["master_replid"]
+
+    await store.swap("id", None, A, b"x", 60)
+    ids = [replication_id()]
+    server.admin.config_set("repl-diskless-sync-delay", 0, "repl-backlog-ttl", 1)
+    subprocess.run([program("redis-cli"), "-p", str(server.port), "--rdb", tmp_path / "backup"], capture_output=True)
+    ids.append(replication_id())
+    assert await store.swap("id", A, B, b"y", 60, claim=True) is True
+    await until(lambda: replication_id() not in ids)  # The backlog has expired.
+    assert (len(set(ids)), await store.swap("id", B, A, b"z", 60, claim=True)) == (2, True)
+    assert (await RedisStore(f"redis://{server.address}").read("id")).doubtful  # to a worker that never saw that id
+
+
+@pytest.mark.parametrize("traces", ["all", "no second id", "no stats"])
+async def test_a_rollback_under_a_live_connection_is_caught(server, store, tmp_path, traces):
+    """The server follows a primary that has the older record, and is promoted again."""
+    await store.swap("id", None, A, b"open", 60)
+    with processes.redis(tmp_path / "other", "--repl-diskless-sync-delay", 0, program=program("redis-server")) as other:
+        redis.Redis("127.0.0.1", other.ready().port).set("mrtr-state:id", server.admin.get("mrtr-state:id"), ex=60)
+        await store.swap("id", A, B, b"spent", 60, claim=True)
+        server.admin.replicaof("127.0.0.1", other.port)
+        await until(lambda: server.admin.info("replication")["master_link_status"] == "up")
+        server.admin.replicaof("no", "one")
+    if traces == "no second id":
+        server.admin.config_set("repl-backlog-ttl", 1)
+        await until(lambda: server.admin.info("replication")["second_repl_offset"] == -1)
+    if traces == "no stats":
+        server.admin.config_resetstat()
+    with pytest.raises(StoreError, match="changed its role"):
+        await store.swap("id", A, b"c" * 16, b"again", 60, claim=True)
+    assert (await store.read("id")).doubtful
+
+
+async def test_the_script_does_not_call_info(server, store):
+    with server.admin.monitor() as monitor:
+        await store.swap("id", None, A, b"x", 60, claim=True, keyed=True)
+        in_script = []
+        while "SET" not in in_script:
+            seen = monitor.next_command()
+            in_script += [seen["command"].split()[0]] * (seen["client_type"] == "lua")
+    assert in_script == ["GET", "SET"]
+
+
+async def test_the_urls_socket_timeout_ends_a_try(server):
+    store = RedisStore(f"redis://{server.address}?socket_timeout=0.1")
+    await store.read("id")
+    server.freeze()
+    with pytest.raises(StoreError, match="TimeoutError"):
+        await store.read("id")
 
 
 async def test_an_entry_from_before_a_restart_stays_doubtful_and_cannot_be_claimed(server, store):

@@ -6,6 +6,7 @@ import pytest
 from examples.rig.wire import accept
 from mrtr_state import validate_responses
 from mrtr_state.protocol.capabilities import missing_capabilities
+from mrtr_state.validation import schemas
 from mrtr_state.validation.answers import with_reason
 from tests.desk import form, nested
 
@@ -198,12 +199,66 @@ def test_only_a_person_is_told_why_a_question_comes_again(request_):
     assert with_reason(request_, "No answer came.") == request_
 
 
-@pytest.mark.parametrize("odd", [{"pattern": "("}, {"$ref": "https://example.com/a"}, {"items": [{}]}])
-def test_a_tools_odd_schema_matters_only_when_a_field_stands_in_for_an_argument(odd):
-    input_schema = {"properties": {"odd": odd, "n": {}}}
-    assert clean(form({"properties": {"m": {}}}), accept(m=1), input_schema=input_schema) == accept(m=1)
+ODD = [{"pattern": "("}, {"$ref": "https://example.com/a"}, {"items": [{}]}, {"minimum": 0, "exclusiveMinimum": True}]
+ROOTS_OF_TOOLS = [{}, {"$id": "#tool"}, {"$schema": "https://example.com/own"}, {"$defs": {"unused": {"type": 1}}}]
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("root", ROOTS_OF_TOOLS)
+def test_an_odd_schema_of_another_argument_does_not_matter(odd, root):
+    input_schema = {"properties": {"odd": odd, "n": {"maximum": 8}}, **root}
+    answers = [clean(form({"properties": {"n": {}}}), accept(n=n), input_schema=input_schema) for n in (8, 9)]
+    assert answers == [accept(n=8), None]
+
+
+@pytest.mark.parametrize("odd", ODD[:2])
+def test_an_argument_whose_own_rules_cannot_be_read_names_the_fix(odd):
     with pytest.raises(ValueError, match="input_schema=False"):
-        clean(form({"properties": {"n": {}}}), accept(n=1), input_schema=input_schema)
+        field({"type": "string"}, "a", odd)
+
+
+@pytest.mark.parametrize(
+    ("argument", "good", "bad"),
+    [
+        ({"minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"format": "time"}, "14:30:00", "25:00:00"),
+        ({"format": "time"}, "23:59:60Z", "noon"),
+        ({"format": "date-time"}, "2027-01-05 09:00", "2027-13-05T09:00:00"),
+        ({"format": "duration"}, "PT1.5S", "long"),
+        ({"format": "uuid"}, "0123456789abcdef" * 2, "0123"),
+        ({"format": "uri"}, "https://example.com/caf\u00e9", "example.com"),
+        ({"format": "email"}, "zo\u00eb@example.com", "zoe"),
+        ({"format": "regex", "maxLength": 9}, r"(?P<a>.)", "x" * 10),
+        ({"pattern": r"^\w+$"}, "Zo\u00eb", "a b"),
+        ({"pattern": r"^\d+\Z"}, "12", "a"),
+        ({"$ref": "#/properties/y"}, 1, None),
+    ],
+)
+def test_an_answer_may_be_whatever_the_tool_takes_as_that_argument(argument, good, bad):
+    assert (field({}, good, argument), field({}, bad, argument)) == (good, bad if bad is None else AGAIN)
+
+
+def test_references_by_the_tools_own_id_and_in_a_circle_hold():
+    root = {"$id": "https://example.com/t", "$defs": {"n": {"maximum": 8, "items": {"$ref": "#/$defs/n"}}}}
+    assert [field(INTEGER, n, {"$ref": "https://example.com/t#/$defs/n"}, **root) for n in (8, 9)] == [8, AGAIN]
+
+
+def test_a_form_takes_back_the_default_that_it_offered():
+    local = {"type": "string", "format": "date-time", "default": "2027-01-05T09:00:00"}
+    values = ["2027-01-05T09:00:00", "2027-01-06T10:00:00", "2027-01-06T10:00:00Z"]
+    assert [field(local, value) for value in (*values, "soon")] == [*values, AGAIN]
+    assert [field({"type": "integer", "minimum": 5, "default": 1}, n) for n in (1, 2, True)] == [1, AGAIN, AGAIN]
+    assert field({"type": "integer", "default": 9}, 9, {"maximum": 8}) is AGAIN
+
+
+def test_an_empty_list_is_not_given_unless_the_field_takes_it():
+    assert (field({"type": "array", "minItems": 1}, []), field({"type": "array"}, [])) == (ABSENT, [])
+
+
+def test_the_schemas_that_stay_compiled_are_bounded_in_bytes():
+    for number in range(30):
+        clean(form({"properties": {"x": {"enum": [f"{number} {each}" for each in range(2000)]}}}), accept())
+    assert schemas._large.cache_info().currsize == 4
 
 
 def test_a_huge_wrong_choice_among_many_gets_a_reason_without_details():

@@ -28,12 +28,17 @@ T = TypeVar("T")
 _GONE = "What you chose is no longer available."
 
 
-def _in_order(method: F) -> F:
+def _in_order(method: F, *, acts: bool = False) -> F:
     @functools.wraps(method)
     def enlist(self: "Flow", /, *args: Any, **kwargs: Any) -> Any:
-        return self._playback.order.enlist(lambda: method(self, *args, **kwargs))
+        ready = functools.partial(self._playback.may_begin, args[0]) if acts and args else None
+        return self._playback.order.enlist(lambda: method(self, *args, **kwargs), ready)
 
     return cast(F, enlist)
+
+
+def _step_in_order(method: F) -> F:
+    return _in_order(method, acts=True)
 
 
 class Flow:
@@ -57,16 +62,18 @@ class Flow:
     ) -> M:
         """Ask for a flat pydantic model. Its validators and `check` judge the answer until a step settles it."""
 
+        schema = requests.schema_of(model)
+
         async def judge(note: Note, content: Json) -> M:
             if note.settled and note.value:
                 return values.thawed(model, note.value)
-            answer = values.validated(model, content)
+            answer = values.validated(model, content, schema)
             if check:
                 await awaited(check(answer))
             note.value = values.frozen(answer)
             return answer
 
-        return await self._playback.answer(key, "ask", requests.form(message, requests.schema_of(model)), judge)
+        return await self._playback.answer(key, "ask", requests.form(message, schema), judge)
 
     @_in_order
     async def choose(
@@ -94,17 +101,22 @@ class Flow:
         return await self._playback.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
-    async def choose_many(self, key: str, message: str, options: Options) -> list[str]:
-        """Ask for any number of `options`. Each comes back at most once."""
-        request = requests.one_field(message, key, {"type": "array", "items": requests.choices(options, "anyOf")})
+    async def choose_many(
+        self, key: str, message: str, options: Options, *, at_least: int = 0, at_most: int | None = None
+    ) -> list[str]:
+        """Ask for some of `options`. Each comes back at most once."""
+        request = requests.one_field(message, key, requests.several(options, at_least, at_most))
 
         async def judge(note: Note, content: Json) -> list[str]:
             if not note.settled and not set(content[key]) <= set(options):
                 raise InvalidAnswer(_GONE)
+            if not note.settled and not at_least <= len(content[key]) <= (at_most or len(options)):
+                raise InvalidAnswer("The number that you may choose has changed.")
             return list(content[key])
 
         def stand_in(earlier: Note | None) -> None:
-            self._offer(key, options)
+            if len(self._offer(key, options)) < at_least:
+                self._playback.decline(key, "no_options")
 
         return await self._playback.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
 
@@ -158,7 +170,7 @@ class Flow:
     async def step(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
     async def step(self, key: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    @_in_order
+    @_step_in_order
     async def step(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run an effect once, and give its result to every later leg. `fn` needs a return annotation."""
         return await self._playback.result(key, "step", fn, args, kwargs)

@@ -79,10 +79,13 @@ class Journal(msgspec.Struct):
         return {key for key, note in self.notes.items() if note.answer is not None or note.kind == "step"}
 
     def effect(self) -> Effect:
-        return Effect.BEGUN if self.crashed or any(note.kind == "step" for note in self.notes.values()) else Effect.NONE
+        return Effect.BEGUN if self.crashed or self.steps() else Effect.NONE
+
+    def steps(self) -> list[str]:
+        return [key for key, note in self.notes.items() if note.kind == "step"]
 
     def history(self) -> str:
-        steps = [repr(key) for key, note in self.notes.items() if note.kind == "step"]
+        steps = list(map(repr, self.steps()))
         if self.crashed:
             steps.append("any of an attempt that crashed")
         return f"Steps that ran: {', '.join(steps)}." if steps else "No step ran."

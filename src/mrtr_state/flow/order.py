@@ -11,6 +11,7 @@ from .journal import FlowError
 
 T = TypeVar("T")
 
+_CATCH_UP = 500  # hundredths of a second
 _inside: ContextVar["Order | None"] = ContextVar("mrtr_state.inside", default=None)
 
 
@@ -30,25 +31,40 @@ class Order:
         self.forgot_await = False
         """Whether an earlier call has not been awaited."""
         self._outer_exception = sys.exception()
+        self._handler = asyncio.current_task()
         self._lock = asyncio.Lock()
         self._made = 0
         self._unawaited: dict[int, None] = {}  # an ordered set
         self._failure: tuple[int, BaseException] | None = None
         self._closed = False
 
-    def enlist(self, work: Callable[[], Awaitable[T]]) -> Coroutine[Any, Any, T]:
+    def enlist(
+        self, work: Callable[[], Awaitable[T]], ready: Callable[[], bool] | None = None
+    ) -> Coroutine[Any, Any, T]:
         """Call this where the handler makes the call, which may be before it awaits it."""
         if _inside.get() is self:
             raise FlowError("A step or a check cannot use the flow. Make the call from the handler itself.")
         self._made += 1
         self._unawaited[self._made] = None
-        return self._run(self._made, sys.exception() not in (None, self._outer_exception), work)
+        cleaning_up = sys.exception() not in (None, self._outer_exception)
+        if ready and not (cleaning_up or asyncio.current_task() is self._handler or ready()):
+            return self._run_when(ready, self._made, work)
+        return self._run(self._made, cleaning_up, work)
 
     async def close(self) -> None:
         """Let the running call end, and start no other."""
         self._closed = True
         async with self._lock:
             self.forgot_await = self.forgot_await or bool(self._unawaited)
+
+    async def _run_when(self, ready: Callable[[], bool], number: int, work: Callable[[], Awaitable[T]]) -> T:
+        """Of helpers that run side by side, one is ahead. The others get time to catch up with the last leg."""
+        del self._unawaited[number]
+        for _ in range(_CATCH_UP):
+            if ready() or self.pending or self._closed:
+                break
+            await asyncio.sleep(0.01)
+        return await self.enlist(work)
 
     async def _run(self, number: int, cleaning_up: bool, work: Callable[[], Awaitable[T]]) -> T:
         async with self._lock:

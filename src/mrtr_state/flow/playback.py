@@ -1,9 +1,10 @@
 """One run of a handler against its journal: which calls return what was recorded, and which end the leg."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from ..callbacks import off_loop
+from ..callbacks import NoThread, off_loop
 from ..guard.questions import Asking
 from ..guard.turn import Turn
 from ..protocol import Declined, DeclineReason, InvalidAnswer, Json, is_modern
@@ -88,7 +89,7 @@ class Playback:
 
     def can_ask(self, request: Json) -> bool:
         call = self.turn.call
-        reachable = is_modern(call) or self.turn.consult is not None
+        reachable = is_modern(call) or self.turn.bridge is not None
         return reachable and not missing_capabilities({"": request}, call.capabilities)
 
     def decline(self, key: str, reason: DeclineReason) -> NoReturn:
@@ -105,18 +106,25 @@ class Playback:
         if kind == "step":
             self._begin_step(key)
         try:
-            value = await off_loop(fn, *args, **kwargs)
+            value = await off_loop(partial(fn, *args, **kwargs), self.turn.deadline)
             try:
                 text = codec.dump(value)
                 value = codec.load(text)
             except ValueError:
                 raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
+        except NoThread:
+            self.journal.notes.pop(key, None)
+            raise
         except BaseException:
             if kind == "step":
                 self._failed_step = key
             raise
         self.journal.notes[key] = Note(kind, value=text)
         return value
+
+    def may_begin(self, key: object) -> bool:
+        """Whether a step would now skip nothing of an earlier leg."""
+        return not self._unreached or not isinstance(key, str) or key in self.journal.notes
 
     def check_return(self) -> None:
         self._check_nothing_skipped("The handler returned", excused=self._declined)

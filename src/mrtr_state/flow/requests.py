@@ -44,6 +44,13 @@ def choices(options: Options, titled: str) -> Json:
     return {"type": "string", "enum": list(dict.fromkeys(options))}
 
 
+def several(options: Options, least: int, most: int | None) -> Json:
+    if type(least) is not int or least < 0 or not (most is None or (type(most) is int and most >= max(least, 1))):
+        raise FlowTypeError("at_least must be 0 or more, and at_most must be 1 or more and no less than at_least.")
+    bounds = {name: bound for name, bound in (("minItems", least), ("maxItems", most)) if bound}
+    return {"type": "array", "items": choices(options, "anyOf"), **bounds}
+
+
 @lru_cache(maxsize=256)
 def schema_of(model: type[BaseModel]) -> Json:
     """Only what the protocol's forms know. The model's other rules are applied to the answer."""
@@ -58,41 +65,71 @@ def schema_of(model: type[BaseModel]) -> Json:
     whole = {key: value for branch in branches(root, root) for key, value in branch.items()}
     if "properties" not in whole:
         raise FlowTypeError(f"{model.__name__} has no named fields, so it makes no form.")
-    fields = {name: _field(f"{model.__name__}.{name}", field, root) for name, field in whole["properties"].items()}
+    # The format date-time needs a time zone, which these refuse.
+    local = {info.alias or name for name, info in model.model_fields.items() if "NaiveDatetime" in repr(info)}
+    fields = {
+        name: _field(f"{model.__name__}.{name}", field, root, local_time=name in local)
+        for name, field in whole["properties"].items()
+    }
     return {"type": "object", "properties": fields, "required": whole.get("required", [])}
 
 
-def _field(name: str, field: Json, root: Json) -> Json:
-    source = _single_type(name, field, root)
+def _field(name: str, field: Json, root: Json, *, local_time: bool) -> Json:
+    source, options = _single_type(name, field, root)
     kind = source["type"]
     flat = {"type": kind} | {keyword: source[keyword] for keyword in _KEYWORDS[kind] if keyword in source}
     flat |= {
         keyword: field[keyword] for keyword in ("title", "description", "default") if field.get(keyword) is not None
     }
-    if source.get("format") in _FORMATS:
+    if source.get("format") in _FORMATS and not local_time:
         flat["format"] = source["format"]
     elif source.get("format") == "password":
         raise FlowTypeError(f"{name} is a secret, which a form must not ask for. Use flow.visit.")
-    if values := _values(source):
-        flat["enum"] = values if kind == "string" else _inexpressible(name)
+    if options is not None:
+        flat |= choices(options, "oneOf") if kind == "string" else _inexpressible(name)
     if kind == "array":
-        item = _single_type(name, source.get("items"), root)
-        values = _values(item) if item["type"] == "string" else []
-        flat["items"] = {"type": "string", "enum": values or _inexpressible(name)}
+        items = [branch["items"] for branch in branches(field, root) if "items" in branch]
+        item, options = _single_type(name, {"allOf": items}, root)
+        flat["items"] = choices(options, "anyOf") if options and item["type"] == "string" else _inexpressible(name)
     if kind == "number" and isinstance(flat.get("default"), str):  # of a Decimal
         flat["default"] = float(flat["default"])
     return flat
 
 
-def _single_type(name: str, field: object, root: Json) -> Mapping[str, Any]:
-    typed = [branch for branch in branches(field, root) if branch.get("type", "null") != "null"]
+def _single_type(name: str, field: object, root: Json) -> tuple[Mapping[str, Any], Options | None]:
+    """The branch that says the field's type, and the options that every list of them in the field allows."""
+    lists: list[dict[Any, str | None]] = []
+    typed: list[Mapping[str, Any]] = []
+    listed: set[int] = set()
+    for branch in branches(field, root):
+        if id(branch) in listed:
+            continue
+        typed += [branch] if branch.get("type", "null") != "null" else []
+        lists += [labels] if (labels := _labels(branch, None)) else []
+        for keyword in ("oneOf", "anyOf"):
+            members = [member for member in branch.get(keyword, ()) if member.get("type") != "null"]
+            if members and all(_labels(member, None) for member in members):
+                lists.append({v: label for each in members for v, label in _labels(each, each.get("title")).items()})
+                listed.update(map(id, members))
     if sorted(str(branch["type"]) for branch in typed) == ["number", "string"]:  # a Decimal
         typed = [branch for branch in typed if branch["type"] == "number"]
-    return typed[0] if len(typed) == 1 and str(typed[0]["type"]) in _KEYWORDS else _inexpressible(name)
+    if lists and not typed:
+        typed = [{"type": "string"}]
+    if len(typed) != 1 or str(typed[0]["type"]) not in _KEYWORDS:
+        _inexpressible(name)
+    if not lists:
+        return typed[0], None
+    values = [value for value in lists[0] if value is not None and all(value in each for each in lists)]
+    if not values or not all(isinstance(value, str) for value in values):
+        _inexpressible(name)
+    labels = {value: label for each in lists for value, label in each.items() if label}
+    return typed[0], {value: labels.get(value) or value for value in values} if labels else values
 
 
-def _values(schema: Mapping[str, Any]) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+def _labels(schema: Mapping[str, Any], title: str | None) -> dict[Any, str | None]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum", ())
+    names = schema.get("enumNames") or ([title] if len(values) == 1 else [])
+    return {value: names[number] if number < len(names) else None for number, value in enumerate(values)}
 
 
 def _inexpressible(name: str) -> NoReturn:

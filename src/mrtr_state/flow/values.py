@@ -6,6 +6,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -35,11 +36,17 @@ class Codec:
 _codec: Callable[[Any], Codec] = functools.lru_cache(maxsize=256)(Codec)
 
 
+stub_codec: ContextVar[Callable[[object], Codec | None]] = ContextVar("mrtr_state.stub_codec")
+"""`testing.run` keeps the results of mocks, which have no annotation."""
+
+
 def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     if not callable(fn):
         raise FlowTypeError(f"{key!r} needs a function, and then its arguments. It got the result of a call.")
     while isinstance(fn, functools.partial):
         fn = fn.func
+    if (stubs := stub_codec.get(None)) and (codec := stubs(fn)):
+        return codec
     target = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
     try:
         # Only the return annotation is resolved: the others may name types that exist for type checkers alone.
@@ -48,7 +55,7 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     except Exception as error:
         raise FlowTypeError(
             f"The function for {key!r} needs a return annotation that exists at run time and that pydantic can store, "
-            "such as `-> None` or `-> str`. Wrap a lambda, a built-in or a mock in a def that has one."
+            "such as `-> None` or `-> str`. Wrap a lambda or a built-in in a def that has one."
         ) from error
     if codec.masks:
         raise FlowTypeError(
@@ -57,15 +64,17 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     return codec
 
 
-def validated(model: type[M], content: Json) -> M:
+def validated(model: type[M], content: Json, form: Json) -> M:
     try:
         return model.model_validate_json(jsontext.dumps(content))
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-    name = first["loc"][0] if first["loc"] else None
-    if content.get(str(name)) == "":  # A skipped field, under a rule that the form could not state.
-        return validated(model, {other: value for other, value in content.items() if other != name})
-    raise InvalidAnswer(("" if name is None else f"{name}: ") + first["msg"].removeprefix("Value error, "))
+        errors = error.errors(include_input=False)
+    # A field that was skipped or left at its default, under a rule that the form could not state.
+    failed = {str(each["loc"][0]) for each in errors if each["loc"]} & content.keys()
+    if untouched := {name for name in failed if content[name] in ("", [], form["properties"][name].get("default"))}:
+        return validated(model, {name: value for name, value in content.items() if name not in untouched}, form)
+    field = f"{errors[0]['loc'][0]}: " if errors[0]["loc"] else ""
+    raise InvalidAnswer(field + errors[0]["msg"].removeprefix("Value error, "))
 
 
 def frozen(answer: BaseModel) -> Json:

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..callbacks import awaited
 from ..ledger.moves import Attempt
-from ..policy import Policy, key_argument, relies_on_keys
-from ..protocol import Call, InvalidState, Refused
+from ..policy import Policy, key_argument, key_name, relies_on_keys
+from ..protocol import KEY_ARGUMENT, Call, InvalidState, Refused
+from ..telemetry import log
 from ..tokens import Binding, Continuation, Token, bind, milliseconds
 from . import keys
 from .config import Site
@@ -41,20 +42,19 @@ async def admit(site: Site, sent: Call, host: Host) -> Admitted:
     if single_use:
         call, key = await _key(site, call, policy, host)
         if key:
-            flow, binding = keys.flow_id(site.audience, call, key), _bind(site, call)
+            flow, binding = keys.flow_id(site.audience, call, key), _bind(site, call, policy)
             await host.admit(call)
-            return Admitted(
-                call, policy, binding, True, Attempt(flow, binding, policy.retain, policy.rerun_after_crash)
-            )
+            attempt = Attempt(flow, binding, policy.retain, policy.rerun_after_crash, limited=True)
+            return Admitted(call, policy, binding, True, attempt)
     with contextlib.suppress(Refused):  # Now, because the handler can change its arguments.
-        return Admitted(call, policy, _bind(site, call), single_use)
+        return Admitted(call, policy, _bind(site, call, policy), single_use)
     return Admitted(call, policy, None, single_use)
 
 
 async def _with_token(site: Site, sent: Call, host: Host) -> Admitted:
     answered = answers_digest(sent.answers)
     call, policy = await identify(site, sent)
-    binding, ledger = _bind(site, call), site.config.ledger
+    binding, ledger = _bind(site, call, policy), site.config.ledger
     token = site.config.issuer.read(sent.token, binding)
     if isinstance(token, Token) and not token.flow:
         if policy.single_use and ledger:
@@ -100,8 +100,8 @@ async def _authorize(site: Site, call: Call) -> None:
         raise Refused("forbidden")
 
 
-def _bind(site: Site, call: Call) -> Binding:
-    return bind(site.bound_to, keys.as_bound(call))
+def _bind(site: Site, call: Call, policy: Policy) -> Binding:
+    return bind(site.bound_to, keys.as_bound(call, policy))
 
 
 async def _key(site: Site, call: Call, policy: Policy, host: Host) -> tuple[Call, str | None]:
@@ -110,10 +110,14 @@ async def _key(site: Site, call: Call, policy: Policy, host: Host) -> tuple[Call
         call = await with_tool(site, call, host)
         if ((call.tool or {}).get("annotations") or {}).get("readOnlyHint") is True and not relies_on_keys(policy):
             return call, None
-    key = keys.clean_key(found)
+    key = None if isinstance(found, str) and keys.is_placeholder(found) else keys.clean_key(found)
     if key is None and policy.require_key:
         by_argument = policy.idempotency_key is key_argument
         raise Refused("key_required", "Pass it as the argument idempotency_key." if by_argument else "")
-    if key and not site.config.principal:
-        keys.check_owner(call, host)
-    return call, key
+    if not key or site.config.principal or keys.owner_is_known(call, host):
+        return call, key
+    if not relies_on_keys(policy) and key_name(call.arguments) != KEY_ARGUMENT:  # The tool may honour it by itself.
+        log.warning("A call's idempotency key is ignored: it has no verified subject. Set Guard(principal=...).")
+        return call, None
+    log.error("A call has an idempotency key and credentials, but no verified subject. Set Guard(principal=...).")
+    raise Refused("forbidden", "The server cannot tell whose idempotency key this is until it sets `principal`.")

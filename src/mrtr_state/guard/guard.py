@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from ..ledger.ledger import Ledger
+from ..ledger.rate import Rate
 from ..ledger.records import Records
 from ..policy import Policy, check_function, check_seconds
 from ..protocol import ASKING_METHODS, Call, Handler, Json
@@ -34,6 +35,7 @@ class Guard:
         authorize: Runs on every leg and every replay.
         policy: The default policy, or a function that picks one.
         policies: Policies by the name of a tool or prompt.
+        new_flows_per_minute: How many flows each principal may open on each worker.
         clock: Seconds since the epoch, by which tokens expire.
     """
 
@@ -51,6 +53,7 @@ class Guard:
         authorize: Authorize | None = None,
         policy: Policy | Callable[[Call], Policy] = Policy(),  # noqa: B008 - It is frozen.
         policies: Mapping[str, Policy] = {},
+        new_flows_per_minute: int | None = None,
         clock: Clock = time.time,
     ) -> None:
         check_seconds("ttl", ttl)
@@ -62,11 +65,14 @@ class Guard:
             raise ValueError('backend must be "sealed" or "opaque".')
         if audience is not None and not audience.strip():
             raise ValueError("audience is empty. Pass the name of this service.")
+        if not (new_flows_per_minute is None or (type(new_flows_per_minute) is int and new_flows_per_minute > 0)):
+            raise ValueError("new_flows_per_minute must be a whole number above 0, or None for no limit.")
+        rate = Rate(new_flows_per_minute, clock) if new_flows_per_minute else None
         ring = KeyRing(os.urandom(32) if keys is None else keys)
         issuer, chosen = Issuer(ring, opaque=kind == "opaque"), choose_store(store, has_keys=keys is not None)
         if chosen is None and issuer.opaque:
             raise ValueError('Opaque tokens live in the store. Choose a store other than "none", or backend="sealed".')
-        ledger = None if chosen is None else Ledger(Records(chosen, ring, ttl), issuer, clock, ttl, lease, wait)
+        ledger = None if chosen is None else Ledger(Records(chosen, ring, ttl), issuer, clock, ttl, lease, wait, rate)
         shared = chosen is not None and not isinstance(chosen, MemoryStore)
         self._config = Config(issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies))
         self._doors = Doors(self._config, audience, own_key=keys is None)
@@ -103,6 +109,11 @@ class Guard:
             raise TypeError("action must be a function. Pass `lambda: work(...)`, not `work(...)`.")
         call = Call("once", "", {} if arguments is None else arguments, principal=principal)  # type: ignore[arg-type]
         return await once(self._doors.own().site, self._config.ledger, call, key, action)
+
+    async def ping(self) -> None:
+        """Return if the store can take a new flow now. Otherwise raise `Refused("store_unavailable")`."""
+        if self._config.ledger:
+            await self._config.ledger.records.ping()
 
     async def aclose(self) -> None:
         """Give running legs 25 seconds to finish, then close the store's connections. Adapters do this at shutdown."""

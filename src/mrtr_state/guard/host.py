@@ -1,6 +1,7 @@
 """What a framework adds to a `Call`."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 from ..protocol import Call, Json, LegEnded
@@ -15,13 +16,20 @@ class Host:
     """Where `Call.principal` is from. A shared one may stand for many users, as a token without a subject does."""
 
     send: Callable[[Json], Awaitable[object]] | None = None
-    """Asks by a server request, on an older session. Returns the result, or `None` if the client gave none."""
+    """Asks by a server request, on an older session. Returns the result, or `None` if the client gave none.
+
+    Raises `CannotAsk` if the client does not know the method.
+    """
 
     async def admit(self, call: Call) -> None:
         """Run the framework's own authorization, which a replay would never reach. Raises `Refused`."""
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         return call.tool
+
+    def shield(self) -> AbstractContextManager[object]:
+        """Keeps off a framework that cancels again at every await."""
+        return nullcontext()
 
     def leave(self, reply: Json, cause: Exception | None) -> object:
         """Return or raise whatever takes an `@interactive` handler quietly out through the framework."""

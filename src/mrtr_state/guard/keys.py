@@ -1,12 +1,14 @@
 """Idempotency keys: what counts as one, and whose it is."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from ..policy import KEY_SPELLINGS, Policy
 from ..protocol import KEY_ARGUMENT, Call, Refused, limits
-from ..telemetry import log
 from ..tokens import digest
 from .host import Host
 
+_PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
 _CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key")
 
 
@@ -30,25 +32,34 @@ def flow_id(audience: str, call: Call, key: str) -> bytes:
     return digest(audience, call.principal, call.method, call.name, key)
 
 
-def check_owner(call: Call, host: Host) -> None:
+def is_placeholder(text: str) -> bool:
+    """What a model writes for an optional argument that it means to leave out."""
+    return text.strip().strip("\"'<>()[]{}").lower() in _PLACEHOLDERS
+
+
+def owner_is_known(call: Call, host: Host) -> bool:
     """Models pick keys like "1". Under a principal that users share, one would get another's reply."""
     unverified = call.principal is None and any(name in call.headers for name in _CREDENTIALS)
-    if host.identity == "shared" or (host.identity == "verified" and unverified):
-        log.error("A call has an idempotency key and credentials, but no verified subject. Set Guard(principal=...).")
-        raise Refused("forbidden", "The server cannot tell whose idempotency key this is until it sets `principal`.")
+    return not (host.identity == "shared" or (host.identity == "verified" and unverified))
 
 
-def as_bound(call: Call) -> Call:
+def as_bound(call: Call, policy: Policy) -> Call:
     """Space around a key does not make another key, so it must not make other arguments."""
     key = call.arguments.get(KEY_ARGUMENT)
     if isinstance(key, str) and key != key.strip():
-        return replace(call, arguments={**call.arguments, KEY_ARGUMENT: key.strip()})
-    return call
+        call = replace(call, arguments={**call.arguments, KEY_ARGUMENT: key.strip()})
+    return without(call, policy.ignore_arguments)
 
 
 def as_accepted(call: Call) -> Call:
     """Hide the key from a tool that would reject it as an unknown argument."""
     schema = (call.tool or {}).get("inputSchema") or {}
-    if schema.get("additionalProperties") is False and KEY_ARGUMENT not in schema.get("properties", {}):
-        return replace(call, arguments={name: value for name, value in call.arguments.items() if name != KEY_ARGUMENT})
-    return call
+    if schema.get("additionalProperties") is not False:
+        return call
+    return without(call, [name for name in KEY_SPELLINGS if name not in schema.get("properties", {})])
+
+
+def without(call: Call, names: Collection[str]) -> Call:
+    if not any(name in call.arguments for name in names):
+        return call
+    return replace(call, arguments={name: value for name, value in call.arguments.items() if name not in names})

@@ -64,12 +64,10 @@ class Leg:
         return Ending(outcomes.question(asking.shown), again.effect, again, rejected=True)
 
     async def _run(self, admitted: Admitted, start: Start, call: Call) -> Ending:
-        so_far, claimed = start.continuation, start.claim is not None
-        rejudge = partial(self._judge_again, admitted)
-        consult = partial(self.bridge.consult, judge=rejudge, claimed=claimed) if self.bridge else None
+        so_far, claim, judge = start.continuation, start.claim, partial(self._judge_again, admitted)
         call = as_accepted(call) if call.tool else call
         given = turn.Turn(
-            call, self.host, so_far.seed, so_far.tries, so_far.effect, admitted.single_use, claimed, consult
+            call, self.host, so_far.seed, so_far.tries, so_far.effect, admitted.single_use, claim, self.bridge, judge
         )
         return await turn.run(given, self.handler)
 

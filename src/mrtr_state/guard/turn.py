@@ -1,15 +1,18 @@
 """One run of a handler: a `Turn` goes in, and from an `@interactive` handler a `Report` comes out."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from ..callbacks import is_cancelled
+from ..ledger.claims import Claim
 from ..ledger.moves import Ending
 from ..protocol import Call, Effect, Handler, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes
 from ..telemetry import log
 from ..tokens import Continuation, encode_state
 from ..validation.answers import check_questions
 from ..validation.schemas import BadQuestion
+from .bridge import Bridge, Judge
 from .host import Host
 from .questions import Asking, cut_short
 
@@ -27,9 +30,14 @@ class Turn:
     effect: Effect
     """Of the flow so far."""
     single_use: bool
-    claimed: bool
-    consult: Callable[[Asking], Awaitable[Asking]] | None
-    """Gets valid answers at once, on an older session that can be asked."""
+    claim: Claim | None
+    bridge: Bridge | None
+    """On an older session that can be asked."""
+    judge: Judge
+
+    @property
+    def deadline(self) -> float | None:
+        return self.claim.last_start if self.claim else None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -60,6 +68,10 @@ async def run(turn: Turn, handler: Handler) -> Ending:
         outcome: Json | Exception = await handler(turn.call)
     except Exception as error:
         outcome = error
+    except asyncio.CancelledError:
+        if not turn.claim or is_cancelled():
+            raise
+        outcome = RuntimeError("The handler raised CancelledError, though its leg was not cancelled.")
     finally:
         handover.over = True
         current.reset(reset)
@@ -97,7 +109,7 @@ def _raised(turn: Turn, error: Exception, effect: Effect) -> Ending:
         return Ending(outcomes.failure(turn.call, str(error) or "The call failed.", effect), effect)
     effect = max(effect, Effect.UNSEEN)
     if not isinstance(error, Refused):
-        if turn.claimed:
+        if turn.claim:
             log.error("A handler raised %s. A resend will get an internal error.", type(error).__name__)
         return Ending(outcomes.crash(), effect, error=error)
     if (refused := as_failure(error)).reason == "outcome_unknown":
@@ -109,11 +121,11 @@ def _question(turn: Turn, reply: Json, report: Report) -> Ending:
     asking = report.asking or Asking(reply["result"].get("inputRequests") or {})
     state = reply["result"].get("requestState")
     try:
+        if len(questions := jsontext.dumps(asking.requests)) > limits.REPLY_BYTES:
+            raise Refused("too_large", "The questions of one leg may take 1 MiB.")
         check_questions(asking.requests)
         if not isinstance(state, str | None):
             raise BadQuestion("requestState must be a string.")
-        if len(questions := jsontext.dumps(asking.requests)) > limits.REPLY_BYTES:
-            raise Refused("too_large", "The questions of one leg may take 1 MiB.")
         encoded = None if state is None else encode_state(state)
     except BadQuestion as bad:
         log.error("A handler's question was not sent. %s", bad)

@@ -19,13 +19,12 @@ class Background:
         task.add_done_callback(self._finished)
         return task
 
-    async def outlive(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work`, which goes on if the caller is cancelled.
+    async def outlive(self, work: Coroutine[Any, Any, T], ended: asyncio.Future[None]) -> T:
+        """Await `work`, which goes on if the caller is cancelled, or if `ended` is given an exception.
 
         A transport cancels when its client hangs up, but a handler stopped halfway is the very case that a resend
         must survive. This takes a task: anyio's shields do not stop `Task.cancel()`.
         """
-        ended = asyncio.get_running_loop().create_future()
         task = self.start(work)
         task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
         await ended

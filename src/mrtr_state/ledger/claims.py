@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from ..protocol import Refused
 from ..telemetry import log
 from .background import Background
-from .records import Known, Record, Records, Seen
+from .records import Known, NoRoom, Record, Records, Seen
 
 T = TypeVar("T")
 
 _WATCHED_CLAIMS = 1000  # Past this, a failed claim that lands after all stays `outcome_unknown`.
 _QUIET_LOOKS = 6
+_GRACE = 1  # seconds for a cancelled leg to end
 
 
 @dataclass
@@ -40,6 +41,13 @@ class Claim:
     before: Known
     record: Record
     version: bytes = field(default_factory=lambda: os.urandom(16))
+    deadline: float = 0
+    """The loop's time at which the leg is cancelled."""
+
+    @property
+    def last_start(self) -> float:
+        """The loop's time after which nothing should begin, so that the leg can end by itself."""
+        return self.deadline - self.keeper.ttl / 10
 
     async def stake(self) -> Literal[True] | Seen | None:
         expected = self.before.version if self.before else None
@@ -52,16 +60,21 @@ class Claim:
                 self.keeper.background.start(self._watch())
             raise
 
-    async def hold(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` under the lease. After `ttl` it is cancelled, and raises `Refused("outcome_unknown")`."""
+    async def hold(self, work: Callable[[], Awaitable[T]], overdue: Callable[[], None]) -> T:
+        """Run `work` under the lease. After `ttl` it is cancelled, and raises `Refused("outcome_unknown")`.
+
+        Work that waits for a thread cannot stop. It keeps the lease, and `overdue` is called.
+        """
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self.keeper.ttl
+        self.deadline = loop.time() + self.keeper.ttl
         renewal: asyncio.Task[None] | None = None
+        timer: asyncio.TimerHandle
 
         def turned_slow() -> None:  # A fast leg pays for this one timer, and for no task.
-            nonlocal renewal
-            limit.reschedule(deadline)
+            nonlocal renewal, timer
+            limit.reschedule(self.deadline)
             renewal = self.keeper.background.start(self._renew())
+            timer = loop.call_at(self.deadline + _GRACE, overdue)
 
         timer = loop.call_later(min(self.record.lease / 3, self.keeper.ttl), turned_slow)
         try:
@@ -91,7 +104,13 @@ class Claim:
         return os.urandom(16), None
 
     async def _write(self, version: bytes, record: Record | None) -> bool:
-        if await self.keeper.records.swap(self.flow, self.version, version, record) is True:
+        try:
+            found = await self.keeper.records.swap(self.flow, self.version, version, record)
+        except NoRoom:
+            if not (record and record.reply and record.phase in ("ended", "freed")):
+                raise
+            return await self._write(version, replace(record, reply=None))  # That it ended matters more than how.
+        if found is True:
             return True
         log.warning("Record %s is no longer this worker's to write.", self.flow.hex())
         return False

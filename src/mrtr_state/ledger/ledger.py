@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from hmac import compare_digest
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from ..tokens import FLOW_BYTES, TICKET_BYTES, Binding, Clock, Continuation, Iss
 from .background import Background
 from .claims import Claim, Keeper
 from .moves import Attempt, Close, Ending, Move, close, decide, standing
+from .rate import Rate
 from .records import Known, Presumed, Record, Records, Seen, open_version
 from .waiting import Waiting
 
@@ -39,13 +40,16 @@ Work = Callable[[Start], Awaitable[Ending]]
 
 
 def unknown(flow: bytes, cause: str, detail: str = "") -> Refused:
+    """Every `outcome_unknown` of a record names it."""
     log.warning("The outcome of record %s is unknown: %s.", flow.hex(), cause)
     return Refused("outcome_unknown", f"{detail} The server's operator knows it as record {flow.hex()}.".lstrip())
 
 
 class Ledger:
-    def __init__(self, records: Records, issuer: Issuer, clock: Clock, ttl: float, lease: float, wait: float) -> None:
-        self.records, self.background = records, Background()
+    def __init__(
+        self, records: Records, issuer: Issuer, clock: Clock, ttl: float, lease: float, wait: float, rate: Rate | None
+    ) -> None:
+        self.records, self.background, self._rate = records, Background(), rate
         self._keeper, self._waiting = Keeper(records, self.background, ttl), Waiting(records, self.background)
         self._issuer, self._clock, self._ttl, self._lease, self._wait = issuer, clock, ttl, lease, wait
 
@@ -65,10 +69,18 @@ class Ledger:
 
     async def run(self, attempt: Attempt, work: Work) -> Ending:
         """Do `work` if this attempt wins the claim, else repeat the winner's reply. A cancellation stops neither."""
-        return await self.background.outlive(self._run(attempt, work))
+        ended = asyncio.get_running_loop().create_future()
+
+        def overdue() -> None:
+            if not ended.done():
+                ended.set_exception(unknown(attempt.flow, "its leg is past its time", "It is still running."))
+
+        return await self.background.outlive(self._run(attempt, work, overdue), ended)
 
     async def begin(self, binding: Binding, continuation: Continuation, reply: Json) -> Json:
         """Record the first question of a flow without a key, and return it with its token."""
+        if self._rate and not self._rate.take(binding.principal) and continuation.effect is not Effect.BEGUN:
+            raise Refused("rate_limited")
         flow = os.urandom(FLOW_BYTES)
         record = Record("open", binding, 0, os.urandom(TICKET_BYTES), continuation=continuation)
         record, reply = self._with_token(flow, record, reply)
@@ -79,13 +91,13 @@ class Ledger:
             raise Refused("outcome_unknown", "It began, and could not be recorded.")
         raise Refused("store_unavailable")
 
-    async def _run(self, attempt: Attempt, work: Work) -> Ending:
+    async def _run(self, attempt: Attempt, work: Work, overdue: Callable[[], None]) -> Ending:
         start = await self._enter(attempt)
         if not isinstance(start, Start):
             return Ending(start, Effect.UNSEEN, replayed=True)
         assert start.claim
         try:
-            ending = await start.claim.hold(lambda: work(start))
+            ending = await start.claim.hold(lambda: work(start), overdue)
         except Exception as error:
             ending = Ending(None if isinstance(error, Refused) else outcomes.crash(), Effect.UNSEEN, error=error)
         return await self._close(start.claim, start, ending)
@@ -102,8 +114,7 @@ class Ledger:
             match move, known:
                 case Move.CLAIM | Move.TAKE_OVER, _:
                     start = self._start(attempt, known, taken_over=move is Move.TAKE_OVER)
-                    assert start.claim
-                    if (found := await start.claim.stake()) is True:
+                    if (found := await self._stake(start, attempt, known)) is True:
                         return start
                 case Move.ASK_AGAIN, Seen(version, Record() as record):
                     record, reply = self._with_token(flow, record, _open_question(record))
@@ -117,6 +128,18 @@ class Ledger:
                     raise _refusal(move, flow, known, expired=expired)
             known = found
         raise Refused("in_progress")
+
+    async def _stake(self, start: Start, attempt: Attempt, known: Known) -> Literal[True] | Seen | None:
+        assert start.claim
+        if not (self._rate and attempt.limited) or start.taken_over:
+            return await start.claim.stake()
+        if not self._rate.take(attempt.binding.principal):
+            if known is None and (seen := await self.records.read(attempt.flow)):  # A retry is no new flow.
+                return seen
+            raise Refused("rate_limited")
+        if (found := await start.claim.stake()) is not True:
+            self._rate.give_back(attempt.binding.principal)
+        return found
 
     def _start(self, attempt: Attempt, known: Known, *, taken_over: bool) -> Start:
         before = known.record if known else None

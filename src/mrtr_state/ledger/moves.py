@@ -25,6 +25,8 @@ class Attempt:
     answered: bytes = b""
     """The digest of `answers`."""
     known: Known = None
+    limited: bool = False
+    """Whether it would count as a new flow of its principal."""
 
 
 Move = Enum("Move", "CLAIM TAKE_OVER ASK_AGAIN REPLAY WAIT INVALID ANSWERED CONFLICT UNKNOWN")

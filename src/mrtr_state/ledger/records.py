@@ -1,6 +1,7 @@
 """The one entry that a flow has in the store, and its encrypted way there and back."""
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass
 from hashlib import sha256
@@ -10,10 +11,12 @@ import msgspec
 
 from ..protocol import InvalidState, Refused
 from ..stores import Entry, MemoryStore, Store, StoreError
+from ..stores.contract import StoreFull
 from ..telemetry import add_store_time, log
 from ..tokens import Binding, Continuation, KeyRing, Token, pack
 
 _DEADLINE = 4.5
+_PROBE = 4096  # bytes
 _PURPOSE = b"mrtr-state record "
 
 
@@ -81,6 +84,10 @@ def open_version(ticket: bytes) -> bytes:
 _unpack = msgspec.msgpack.Decoder(Record).decode
 
 
+class NoRoom(Refused):
+    """The store is full. A smaller record may fit."""
+
+
 class Records:
     """Any failure of the store comes out as `Refused("store_unavailable")`."""
 
@@ -105,11 +112,17 @@ class Records:
         found = await self._trip(trip)
         return True if found is True else self._decrypt(flow, found)
 
+    async def ping(self) -> None:
+        """A full store still reads, so this makes an entry, as a new flow would."""
+        await self._trip(self.store.swap(os.urandom(32).hex(), None, bytes(16), bytes(_PROBE), 0.001, claim=True))
+
     def _lifetime(self, record: Record) -> float:
         if record.phase == "freed":
             return self._ttl
         if record.phase == "ended":
             return record.retain or self._ttl
+        if record.phase == "open" and record.continuation and record.continuation.harmless:
+            return self._ttl  # If it is abandoned, there is nothing to remember.
         return max(record.retain, self._ttl) + record.lease
 
     def _decrypt(self, flow: bytes, entry: Entry | None) -> Seen | None:
@@ -131,6 +144,6 @@ class Records:
                 return await trip
         except Exception as error:
             log.error("The store failed: %s", str(error) if isinstance(error, StoreError) else type(error).__name__)
-            raise Refused("store_unavailable") from None
+            raise (NoRoom if isinstance(error, StoreFull) else Refused)("store_unavailable") from None
         finally:
             add_store_time(time.perf_counter() - start)

@@ -3,6 +3,7 @@
 from .call import ASKING_METHODS, KEY_ARGUMENT, MODERN, Call, Handler, is_modern
 from .effect import Effect
 from .errors import (
+    CannotAsk,
     Declined,
     DeclineReason,
     InnerRefusal,

@@ -14,6 +14,7 @@ Reason = Literal[
     "forbidden",
     "store_unavailable",
     "too_large",
+    "rate_limited",
 ]
 DeclineReason = Literal["decline", "cancel", "cannot_ask", "no_options", "gave_up"]
 
@@ -34,6 +35,8 @@ SENTENCES: dict[Reason, str] = {
     "store_unavailable": "The server cannot reach its records, so it did not act on this request. It is safe to send "
     "the same request again.",
     "too_large": "The call is past a size limit. Try again with less data.",
+    "rate_limited": "This caller has started too many calls, so this one was not taken on. Wait a minute, then "
+    "try again.",
 }
 
 
@@ -91,6 +94,10 @@ class InnerRefusal(Refused):
 
 class LegEnded(Exception):
     """Carries control from `@interactive` back to the guard, where a framework has no better way."""
+
+
+class CannotAsk(Exception):
+    """An older client has no such method, whatever it declared."""
 
 
 class NotRun(Exception):

@@ -10,6 +10,7 @@ REPLAYED = "mrtr-state/replayed"
 NO_EFFECT = "mrtr-state/no-effect"
 SERVER_INFO = "io.modelcontextprotocol/serverInfo"
 
+METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 MISSING_CAPABILITY = -32021

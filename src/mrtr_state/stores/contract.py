@@ -18,6 +18,10 @@ class StoreError(Exception):
     """A store's failure, with a message that is safe to log. Of any other exception, only the type is logged."""
 
 
+class StoreFull(StoreError):
+    """There is no room for this write. A smaller one may fit."""
+
+
 @runtime_checkable
 class Store(Protocol):
     """A map from ids to entries that expire. The guard cancels a call that takes more than 4.5 seconds."""

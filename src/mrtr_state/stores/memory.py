@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from .contract import Entry, StoreError
+from .contract import Entry, StoreFull
 
 _OVERHEAD = 512  # bytes of Python objects around an entry's data
+_SMALL = 256  # bytes, by which a claim may always grow its record
 
 
 class _Row(NamedTuple):
@@ -19,10 +20,10 @@ class _Row(NamedTuple):
 
 
 class MemoryStore:
-    """At `max_bytes` it refuses new entries. It never drops a live one, and lets those finish."""
+    """Near `max_bytes` it refuses new entries, and large writes. It never drops a live entry."""
 
     def __init__(self, *, max_bytes: int = 256 << 20, clock: Callable[[], float] = time.monotonic) -> None:
-        self._room = max_bytes
+        self._room, self._reserve = max_bytes, max_bytes // 8
         self._clock = clock
         self._rows: dict[str, _Row] = {}
         self._expiries: list[tuple[float, str]] = []  # a heap; a rewritten row leaves a stale item in it
@@ -48,9 +49,11 @@ class MemoryStore:
             row = self._rows.get(id)
             if (row.version if row else None) not in (expected, version):
                 return self._entry(id, now)
-            if row is None and len(data) + _OVERHEAD > self._room:
-                raise StoreError("The memory store is full. Raise its max_bytes, or use SQLite or Redis.")
-            self._room += (len(row.data) if row else -_OVERHEAD) - len(data)
+            growth = len(data) - (len(row.data) if row else -_OVERHEAD)
+            # The reserve is for flows that are under way, and no one of them may take much of it.
+            if growth > self._room - self._reserve and not (row and growth <= max(_SMALL, self._room / 1024)):
+                raise StoreFull("The memory store is full. Raise its max_bytes, or use SQLite or Redis.")
+            self._room -= growth
             self._rows[id] = _Row(version, data, now, now + ttl)
             heapq.heappush(self._expiries, (now + ttl, id))
             return True

@@ -3,29 +3,15 @@
 import asyncio
 import contextlib
 import os
-import random
 import sqlite3
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from .contract import Entry, StoreError
+from .contract import Entry
+from .sqlite_writer import Writer
 
 T = TypeVar("T")
-
-_PATIENCE = 4.0
-_SWEEP_EVERY = 50  # writes. A sweep takes 100 rows, so it outruns them.
-_SETUP = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = FULL;  -- NORMAL can lose a claim in a power cut.
-CREATE TABLE IF NOT EXISTS mrtr_state_v1 (
-    id TEXT PRIMARY KEY, version BLOB NOT NULL, data BLOB NOT NULL, written REAL NOT NULL, expires REAL NOT NULL
-);
-CREATE INDEX IF NOT EXISTS mrtr_state_v1_expires ON mrtr_state_v1 (expires);
-"""
-_SWEEP = "DELETE FROM mrtr_state_v1 WHERE rowid IN (SELECT rowid FROM mrtr_state_v1 WHERE expires <= ? LIMIT 100)"
 
 
 class SQLiteStore:
@@ -41,11 +27,10 @@ class SQLiteStore:
         # Never open an existing file directly: closing any descriptor drops this process's SQLite locks.
         with contextlib.suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-        self._threads: dict[int, _Thread] = {}  # by process id: neither a thread nor a connection survives a fork
-        self._writes = 0
+        self._writers: dict[int, Writer] = {}  # by process id: no thread survives a fork
 
     async def read(self, id: str) -> Entry | None:
-        return await self._run(lambda db: _select(db, id, time.time()))
+        return await self._run(lambda db, now: _select(db, id, now), writes=False)
 
     async def swap(
         self,
@@ -58,66 +43,23 @@ class SQLiteStore:
         claim: bool = False,
         keyed: bool = False,
     ) -> Literal[True] | Entry | None:
-        def transaction(db: sqlite3.Connection) -> Literal[True] | Entry | None:
-            with db:
-                db.execute("BEGIN IMMEDIATE")  # A deferred transaction cannot wait for the lock.
-                now = time.time()
-                found = _select(db, id, now)
-                if (found.version if found else None) not in (expected, version):
-                    return found
-                db.execute("REPLACE INTO mrtr_state_v1 VALUES (?, ?, ?, ?, ?)", (id, version, data, now, now + ttl))
-                if self._writes % _SWEEP_EVERY == 0:
-                    db.execute(_SWEEP, (now,))
-                self._writes += 1
-                return True
+        def work(db: sqlite3.Connection, now: float) -> Literal[True] | Entry | None:
+            found = _select(db, id, now)
+            if (found.version if found else None) not in (expected, version):
+                return found
+            db.execute("REPLACE INTO mrtr_state_v1 VALUES (?, ?, ?, ?, ?)", (id, version, data, now, now + ttl))
+            return True
 
-        return await self._run(transaction)
+        return await self._run(work, writes=True)
 
     async def aclose(self) -> None:
-        if thread := self._threads.pop(os.getpid(), None):
-            closed = thread.executor.submit(thread.close)
-            thread.executor.shutdown(wait=False)
-            await asyncio.wrap_future(closed)
+        if writer := self._writers.pop(os.getpid(), None):
+            await asyncio.wrap_future(writer.stop())
 
-    async def _run(self, job: Callable[[sqlite3.Connection], T]) -> T:
+    async def _run(self, work: Callable[[sqlite3.Connection, float], T], *, writes: bool) -> T:
         pid = os.getpid()
-        thread = self._threads.get(pid) or self._threads.setdefault(pid, _Thread(self._path))
-        return await asyncio.wrap_future(thread.executor.submit(thread.run, job, time.monotonic() + _PATIENCE))
-
-
-class _Thread:
-    """Owns the connection. On the event loop, a wait for the lock or the disk would stall every request."""
-
-    def __init__(self, path: Path) -> None:
-        self.executor = ThreadPoolExecutor(1, "mrtr-state-sqlite")
-        self._path = path
-        self._db: sqlite3.Connection | None = None
-
-    def run(self, job: Callable[[sqlite3.Connection], T], deadline: float) -> T:
-        # SQLite's own busy_timeout does not cover a simultaneous first open, and can starve a writer.
-        while True:
-            try:
-                return job(self._db or self._connect())
-            except sqlite3.Error as error:
-                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or time.monotonic() > deadline:
-                    raise StoreError(f"SQLite failed with {error.sqlite_errorname} on {self._path}.") from None
-            time.sleep(random.uniform(0.0005, 0.003))
-
-    def close(self) -> None:
-        if self._db:
-            self._db.close()
-
-    def _connect(self) -> sqlite3.Connection:
-        # mode=rw: a file that SQLite made anew would be readable by everyone.
-        db = sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=0, isolation_level=None)
-        try:
-            db.executescript(_SETUP)
-        except sqlite3.Error:
-            db.close()
-            raise
-        self._db = db
-        return db
+        writer = self._writers.get(pid) or self._writers.setdefault(pid, Writer(self._path))
+        return await asyncio.wrap_future(writer.submit(work, writes=writes))
 
 
 def _select(db: sqlite3.Connection, id: str, now: float) -> Entry | None:

@@ -2,14 +2,35 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from unittest.mock import Mock
 
 from pydantic_core import to_jsonable_python
 
+from ..flow.values import Codec, stub_codec
 from ..guard.guard import Guard
 from ..protocol import Call, Json, LegEnded, Refused, outcomes
 from ..validation.answers import ROOTS, SAMPLE
 
 T = TypeVar("T")
+
+
+class _Kept(Codec):
+    """Gives a mock's result back as the object that it was."""
+
+    masks = False
+
+    def __init__(self) -> None:
+        self._values: list[object] = []
+
+    def for_mock(self, fn: object) -> Codec | None:
+        return self if isinstance(fn, Mock) or isinstance(getattr(fn, "mock", None), Mock) else None
+
+    def dump(self, value: object) -> str:
+        self._values.append(value)
+        return str(len(self._values) - 1)
+
+    def load(self, text: str) -> Any:
+        return self._values[int(text)]
 
 
 async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **arguments: Any) -> T:
@@ -19,16 +40,18 @@ async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **
     `confirm` and `visit`, text for `sample`, URIs for `roots`, `None` to decline, or a wire dict with an `action`.
     An iterator gives one answer for each time that the key is asked. A function is called with the message.
     """
-    guard = Guard(store="memory://")
+    guard, kept = Guard(store="memory://"), _Kept()
     returned: list[T] = []
-
     failures: list[BaseException] = []
 
     async def handler(call: Call) -> Json:
+        reset = stub_codec.set(kept.for_mock)
         try:
             returned[:] = [await fn(**arguments)]
         except LegEnded as ended:
             failures.extend([ended.__cause__] if ended.__cause__ else [])
+        finally:
+            stub_codec.reset(reset)
         return {"result": {}}
 
     token = responses = None

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
-from urllib.parse import quote
 
 import jsonschema_rs
 
 from ..protocol import InvalidAnswer, Json, jsontext
-from .schemas import BadQuestion, branches, compiled, json_types
+from .arguments import rules_for
+from .schemas import Validators, branches, compiled, json_types
 
-_TOOL = "urn:mrtr-state:tool"
+_ZONED = {"properties": {"at": {"format": "date-time"}}}
 _EXPLAINED = 1 << 26  # bytes of answer times bytes of schema
 _UNEXPLAINED = "The answer does not fit the form."
 
@@ -23,21 +23,54 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
         raise InvalidAnswer("The content must be an object.")
     fields = schema.get("properties", {})
     values = {name: _value(name, content[name], field, schema) for name, field in fields.items() if name in content}
-    omitted = [name for name in values if name not in given]
-    schemas = [schema, *_argument_rules(schema, omitted, input_schema or {})]
-    validators = list(map(compiled, schemas))
+    rules = {
+        name: rule for name in values if name not in given and (rule := rules_for(name, schema, input_schema or {}))
+    }
+    # Clients send null, "" or [] for a field that the user skipped. It is absent, unless the field takes that value.
+    if blanks := {name: value for name, value in values.items() if value in (None, "", [])}:
+        (lax,) = compiled({keyword: rule for keyword, rule in schema.items() if keyword != "required"})
+        refused = {str(error.instance_path[0]) for error in lax.iter_errors(blanks) if error.instance_path}
+        for name, value in blanks.items():
+            if name in refused or (name in rules and not _passes(rules[name], {name: value})):
+                del values[name]
 
-    # Clients send null or "" for a field that the user skipped. It is absent, unless the field takes that value.
-    for name in [name for name, value in values.items() if value is None or value == ""]:
-        if any(error.instance_path for each in validators for error in each.iter_errors({name: values[name]})):
-            del values[name]
-
-    for validator in validators:
-        if not validator.is_valid(values):
-            # An error holds a copy of the value for each branch that it failed.
-            affordable = len(jsontext.dumps(values)) * len(jsontext.dumps(schemas)) <= _EXPLAINED
-            raise InvalidAnswer(_explain(next(validator.iter_errors(values))) if affordable else _UNEXPLAINED)
+    if not _passes(compiled(schema), values):
+        _check(compiled(lenient := _trusting_defaults(schema, values)), values, lenient)
+    for name in values:
+        if name in rules:
+            _check(rules[name], {name: values[name]}, input_schema)
     return values
+
+
+def _passes(validators: Validators, values: Json) -> bool:
+    return any(validator.is_valid(values) for validator in validators)
+
+
+def _check(validators: Validators, values: Json, schema: object) -> None:
+    if _passes(validators, values):
+        return
+    reason = _UNEXPLAINED
+    # An error holds a copy of the value for each branch that it failed.
+    if len(jsontext.dumps(values)) * len(jsontext.dumps(schema)) <= _EXPLAINED:
+        reason = _explain(next(validators[0].iter_errors(values)))
+    raise InvalidAnswer(reason)
+
+
+def _trusting_defaults(schema: Json, values: Json) -> Json:
+    """A form does not refuse what it offered: its default, or another local time where the default is one."""
+    fields = dict(schema.get("properties", {}))
+    for name, value in values.items():
+        if not isinstance(field := fields[name], Mapping) or "default" not in field:
+            continue
+        if jsontext.dumps(field["default"]) == jsontext.dumps(value):
+            fields[name] = {}
+        elif field.get("format") == "date-time" and _is_local_time(field["default"]) and _is_local_time(value):
+            fields[name] = {keyword: rule for keyword, rule in field.items() if keyword != "format"}
+    return {**schema, "properties": fields}
+
+
+def _is_local_time(value: object) -> bool:
+    return isinstance(value, str) and _passes(compiled(_ZONED), {"at": f"{value}Z"})
 
 
 def _value(name: str, value: object, field: object, schema: Json) -> object:
@@ -59,35 +92,10 @@ def _is_text(value: object) -> bool:
         return False
 
 
-def _same_type(field: set[str], argument: set[str]) -> bool:
-    field, argument = ({"number" if name == "integer" else name for name in types} for types in (field, argument))
-    return not field or not argument or bool(field & argument - {"null"})
-
-
-def _argument_rules(form: Json, omitted: list[str], tool: Mapping[str, Any]) -> list[Json]:
-    """A schema for the fields that stand in for arguments, if there are any."""
-    arguments = tool.get("properties")
-    if not isinstance(arguments, Mapping) or not (names := [name for name in omitted if name in arguments]):
-        return []
-    try:
-        compiled(tool)
-    except BadQuestion as bad:
-        raise BadQuestion(f"{bad} It is the tool's input schema: mend it, or set Policy(input_schema=False).") from None
-    pointers = {
-        name: {"$ref": f"{_TOOL}#/properties/{_pointer(name)}"}
-        for name in names
-        if _same_type(json_types(form["properties"][name], form), json_types(arguments[name], tool))
-    }
-    return [{"properties": pointers, "$defs": {"tool": {**tool, "$id": _TOOL}}}]  # whole, so that its `$ref`s hold
-
-
-def _pointer(name: str) -> str:
-    return quote(name.replace("~", "~0").replace("/", "~1"))
-
-
 def _explain(error: jsonschema_rs.ValidationError) -> str:
     field = f"{error.instance_path[0]}: " if error.instance_path else ""
     causes = [cause for branch in getattr(error.kind, "context", ()) for cause in branch]
-    if causes and all(cause.schema_path[-1] == "const" for cause in causes):
+    first = causes[0] if causes else error
+    if first.schema_path[-1:] in (["enum"], ["const"]):
         return f"{field}the value is not one of the options."
-    return f"{field}{(causes[0] if causes else error).message[:200]}."
+    return f"{field}{first.message[:200]}."

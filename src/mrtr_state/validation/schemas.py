@@ -1,5 +1,7 @@
 """Compiled JSON Schemas, and the JSON types that a schema is about."""
 
+import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -7,8 +9,15 @@ from urllib.parse import unquote
 
 import jsonschema_rs
 
-from ..protocol import jsontext
+from ..protocol import Json, jsontext
+from .formats import AS_TOOLS_READ
 
+Validators = list[jsonschema_rs.Validator]
+
+_SMALL = 8 << 10
+_UNUSABLE = (ValueError, jsonschema_rs.ReferencingError)
+_DRAFTS = (jsonschema_rs.Draft202012Validator, jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator)
+_SYNTAXES = (jsonschema_rs.FancyRegexOptions(syntax="ecma262"), jsonschema_rs.FancyRegexOptions(syntax="engine"))
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -16,17 +25,57 @@ class BadQuestion(ValueError):
     """The server's own question or schema cannot be used. The message holds nothing of it."""
 
 
-def compiled(schema: Mapping[str, Any]) -> jsonschema_rs.Validator:
-    return _compile(jsontext.dumps(schema))
+def compiled(schema: Mapping[str, Any], *, as_argument: bool = False) -> Validators:
+    """A value must pass one of these. A tool's own validation is more lenient than a form, and so is `as_argument`."""
+    text = jsontext.dumps(schema)
+    return (_small if len(text) <= _SMALL else _large)(text, as_argument)
 
 
-@lru_cache(maxsize=256)
-def _compile(text: bytes) -> jsonschema_rs.Validator:
-    try:
-        # Unless it is offline, the library follows `$ref` to files and hosts. The mask keeps answers out of messages.
-        return jsonschema_rs.validator_for(text.decode(), validate_formats=True, offline=True, mask="the value")
-    except (ValueError, jsonschema_rs.ReferencingError):
-        raise BadQuestion("A schema is not valid JSON Schema, or has a $ref to another document.") from None
+def _compile(text: bytes, as_argument: bool) -> Validators:
+    # Unless it is offline, the library follows `$ref` to files and hosts. The mask keeps answers out of messages.
+    options: Json = {"validate_formats": True, "offline": True, "mask": "the value"}
+    schema, found = _with_enums(json.loads(text)), []
+    if not as_argument:
+        with contextlib.suppress(*_UNUSABLE):
+            found.append(jsonschema_rs.validator_for(schema, **options))
+    else:  # Servers seldom say which draft they write, and never whose regular expressions they run.
+        for syntax in _SYNTAXES:
+            for draft in _DRAFTS:
+                with contextlib.suppress(*_UNUSABLE):
+                    found.append(draft(schema, formats=AS_TOOLS_READ, pattern_options=syntax, **options))
+                    break
+    if not found:
+        raise BadQuestion("A schema is not valid JSON Schema, or has a $ref to another document.")
+    return found
+
+
+# Together they hold at most 2 MiB of small schemas, and the last few large ones.
+_small, _large = lru_cache(maxsize=256)(_compile), lru_cache(maxsize=4)(_compile)
+
+
+def _with_enums(schema: Any) -> Any:
+    """Labelled options as one `enum`, which the validator looks up. It would try them one by one."""
+    if not isinstance(schema, dict):
+        return schema
+    for keyword in ("oneOf", "anyOf"):
+        options = schema.get(keyword)
+        if isinstance(options, list) and options and "enum" not in schema and all(map(_is_option, options)):
+            schema["enum"] = list(dict.fromkeys(option["const"] for option in schema.pop(keyword)))
+    for keyword in ("properties", "$defs"):
+        for member in schema[keyword].values() if isinstance(schema.get(keyword), dict) else ():
+            _with_enums(member)
+    for member in (schema.get("items"), *(schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())):
+        _with_enums(member)
+    return schema
+
+
+def _is_option(schema: object) -> bool:
+    return (
+        isinstance(schema, dict)
+        and isinstance(schema.get("const"), str)
+        and schema.keys() <= {"const", "title", "description", "type"}
+        and schema.get("type", "string") == "string"
+    )
 
 
 def branches(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -38,7 +87,7 @@ def branches(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, A
             continue
         yield branch
         for keyword in ("anyOf", "oneOf", "allOf"):
-            pending.extend(branch.get(keyword, ()))
+            pending.extend(reversed(branch.get(keyword, ())))
         reference = branch.get("$ref")
         if reference and reference not in followed:
             followed.add(reference)

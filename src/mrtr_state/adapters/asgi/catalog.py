@@ -17,35 +17,45 @@ from .exchange import Exchange
 from .http import App, Scope, TurnedAway, rejection
 
 _FRESH = 10  # seconds
-_ENTRIES = 1024
+_ENTRIES = 256
 _PATIENCE = 10
-_METHOD_NOT_FOUND = -32601
 
 
 class Catalog:
     def __init__(self, app: App, background: Background) -> None:
         self._app, self._background = app, background
-        self._tools: dict[bytes, tuple[float, Json | None]] = {}
+        self._listings: dict[bytes, tuple[float, asyncio.Task[Json]]] = {}  # Calls that come together share one.
 
     async def tool(self, scope: Scope, call: Call, id: object) -> Mapping[str, Any] | None:
         """Raises a `TurnedAway` if the listing fails: without it, answers would escape the tool's rules."""
-        key = digest(call.principal, call.name, call.variant, call.protocol_version)
-        fetched, tool = self._tools.get(key, (-_FRESH, None))
-        if time.monotonic() - fetched < _FRESH:
-            return tool
+        key = digest(call.principal, call.variant, call.protocol_version, call.headers.get("mcp-session-id"))
+        began, listing = self._listings.get(key, (0, None))
+        shared = listing is not None and (not listing.done() or time.monotonic() - began < _FRESH)
         try:
-            tool = await anext(
-                (each async for each in self._listed("tools", scope, call) if each["name"] == call.name), None
-            )
+            if listing and shared:
+                with contextlib.suppress(TurnedAway):  # It may be meant for the other request's credentials.
+                    return (await asyncio.shield(listing)).get(call.name)
+            return (await asyncio.shield(self._start(key, scope, call))).get(call.name)
         except (Refused, TimeoutError, RuntimeError, LookupError, TypeError) as error:
             log.error("The upstream's tools/list failed with %s.", type(error).__name__)
             text = "The server behind the guard did not list its tools. Nothing ran: send the same request again."
             raise rejection(502, text, outcomes.INTERNAL_ERROR, id) from None
-        self._tools.pop(key, None)
-        self._tools[key] = (time.monotonic(), tool)
-        if len(self._tools) > _ENTRIES:
-            del self._tools[next(iter(self._tools))]
-        return tool
+
+    def _start(self, key: bytes, scope: Scope, call: Call) -> asyncio.Task[Json]:
+        async def fetch() -> Json:
+            try:
+                return {each["name"]: each async for each in self._listed("tools", scope, call)}
+            except BaseException:
+                self._listings.pop(key, None)
+                raise
+
+        self._listings.pop(key, None)
+        self._listings[key] = (time.monotonic(), listing := self._background.start(fetch()))
+        while (oldest := next(iter(self._listings))) != key and (
+            len(self._listings) > _ENTRIES or time.monotonic() - self._listings[oldest][0] > _FRESH
+        ):
+            del self._listings[oldest]
+        return listing
 
     async def names(self, scope: Scope, call: Call) -> set[str] | None:
         with contextlib.suppress(TurnedAway, Refused, TimeoutError, RuntimeError, LookupError, TypeError):
@@ -63,4 +73,4 @@ class Catalog:
         async with asyncio.timeout(_PATIENCE):
             exchange = Exchange(self._app, self._background, None)
             reply = await exchange.request({**scope, "headers": [*headers, (b"mcp-method", method.encode())]}, message)
-        return {} if reply.get("error", {}).get("code") == _METHOD_NOT_FOUND else dict(reply["result"])
+        return {} if reply.get("error", {}).get("code") == outcomes.METHOD_NOT_FOUND else dict(reply["result"])

@@ -1,21 +1,34 @@
 """One request to the app behind the middleware, and the reply picked out of its response."""
 
 import asyncio
+import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable
 
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import Json, NotRun, Refused, jsontext
+from ...protocol import Json, NotRun, Refused, jsontext, outcomes
 from ...telemetry import log
 from ..params import read_headers
 from .events import PING, Broken, EventReader, event
-from .http import RESPONSE_BYTES, App, Headers, Message, Receive, Scope, TurnedAway, media_type, with_body, without
+from .http import (
+    RESPONSE_BYTES,
+    App,
+    Headers,
+    Message,
+    Receive,
+    Scope,
+    TurnedAway,
+    envelope,
+    media_type,
+    with_body,
+    without,
+)
 from .parsing import HEADER_MISMATCH
 
 # What a server answers before it looks at a call. With any other failure, the handler may have run.
-_NEVER_RAN = (401, 403)
-_NEVER_RAN_WITHOUT_REPLY = (307, 308, 400, 404, 405, 406, 413, 415, 421, 429)
+_NEVER_RAN = (401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 426, 428, 429, 431)
+_NEVER_RAN_WITHOUT_REPLY = (307, 308, 400, 404)
 _REJECTIONS = (HEADER_MISMATCH, -32022)  # The second is an unsupported protocol version.
 _LINGER = 1  # seconds for the app to end a stream after the reply, so that its connection can be used again
 
@@ -32,7 +45,8 @@ class Exchange:
         self._events: EventReader | None = None
         self._body = bytearray()
         self._hung_up = asyncio.Event()
-        self._client_left = False
+        self._client_left = self._cancelled = False
+        self._questions: list[object] = []  # the ids of the app's own requests, on an older session
         self._outcome: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
 
     async def request(self, scope: Scope, message: Json, client: Receive | None = None) -> Json:
@@ -40,8 +54,11 @@ class Exchange:
 
         The app hears that the client is gone only if `client` is given.
         """
-        self._id = message["id"]
-        scope = {**scope, "headers": without(scope["headers"], (b"accept-encoding",))}
+        self._id, self._scope = message["id"], scope
+        scope = {
+            **scope,
+            "headers": [*without(scope["headers"], (b"accept-encoding",)), (b"accept-encoding", b"identity")],
+        }
         scope, receive = with_body(scope, jsontext.dumps(message), lambda: self._hang_up(client))
         context = contextvars.copy_context()
         context.run(current.set, None)  # An @interactive handler in the app has no way to reach this leg.
@@ -59,6 +76,19 @@ class Exchange:
             if not task.done():
                 timer = asyncio.get_running_loop().call_later(_LINGER, self._hung_up.set)
                 task.add_done_callback(lambda _: timer.cancel())
+
+    async def cancel_questions(self) -> None:
+        """The call goes on, but its questions are over: a late yes must do nothing."""
+
+        async def ignore(message: Message) -> None:
+            """The app only acknowledges."""
+
+        self._cancelled = True
+        while self._questions:
+            body = envelope(self._questions.pop(), outcomes.error(outcomes.REFUSED, "The call was cancelled."))
+            scope = {**self._scope, "headers": without(self._scope["headers"], (b"mcp-method", b"mcp-name"))}
+            with contextlib.suppress(Broken, NotRun):
+                await self._app(*with_body(scope, body, lambda: self._hang_up(None)), ignore)
 
     async def _hang_up(self, client: Receive | None) -> Message:
         if client:
@@ -109,6 +139,11 @@ class Exchange:
             message = _message(data or b"")
             if reply := self._reply_in(message):
                 return self._settle(reply)
+            if "method" in message and "id" in message:
+                self._questions.append(message["id"])
+                if self._cancelled:
+                    await self.cancel_questions()
+                    continue
             # Anything else that looks like a reply could hold unsealed state, and is dropped.
             if self._relay and (data is None or ("method" in message and "result" not in message)):
                 await self._relay(self.headers, PING if data is None else event(data))
@@ -116,7 +151,8 @@ class Exchange:
     def _read_body(self) -> Json | Exception:
         reply = self._reply_in(_message(bytes(self._body)))
         rejected = self.status == 400 and reply.get("error", {}).get("code") in _REJECTIONS
-        if rejected or self.status in _NEVER_RAN or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
+        turned_away = self.status in _NEVER_RAN and ("result" not in reply or self.status in (401, 403))
+        if rejected or turned_away or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
             return TurnedAway(self.status, self.headers, bytes(self._body))
         return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
 

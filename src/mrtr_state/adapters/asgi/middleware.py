@@ -1,8 +1,9 @@
 """`GuardMiddleware`: which HTTP requests go through the guard, and as whom."""
 
 import asyncio
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from ...guard.guard import Guard, doors_of
@@ -10,6 +11,7 @@ from ...guard.host import Host
 from ...guard.turn import current
 from ...ledger.background import Background
 from ...protocol import ASKING_METHODS, Call, Json, jsontext, outcomes
+from ...telemetry import log
 from ..params import read_call, read_headers, write_params
 from . import parsing
 from .catalog import Catalog
@@ -62,12 +64,23 @@ class GuardMiddleware:
         self._path = path.strip().strip("/").lower()
         self._origins = Origins(allowed_hosts, allowed_origins)
         self._background = Background()
-        self._claimed: set[tuple[str | None, object]] = set()  # by session and request id
+        self._claimed: dict[tuple[str | None, object], Exchange] = {}  # by session and request id
         self._catalog = Catalog(app, self._background)
+        self._will_drain = False
         doors.serving_http()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """A mounted app hears of no shutdown. Enter this in the parent's lifespan, so that running legs can finish."""
+        self._will_drain = True
+        try:
+            yield
+        finally:
+            await self._drain()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            self._will_drain = True
             return await self._app(scope, lambda: self._lifespan_event(receive), send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
@@ -85,9 +98,12 @@ class GuardMiddleware:
     async def _lifespan_event(self, receive: Receive) -> Message:
         message = await receive()
         if message["type"] == "lifespan.shutdown":
-            await self._guard.aclose()
-            await self._background.drain(2)
+            await self._drain()
         return message
+
+    async def _drain(self) -> None:
+        await self._guard.aclose()
+        await self._background.drain(2)
 
     def _is_endpoint(self, scope: Scope, headers: Mapping[str, str]) -> bool:
         """Raises a `TurnedAway` for a request that may reach the app's MCP handler by another path."""
@@ -117,7 +133,8 @@ class GuardMiddleware:
         version = parsing.protocol_version(message, headers)
         match message:  # An older client's way to hang up. A claimed leg must go on.
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
-                if (headers.get("mcp-session-id"), id) in self._claimed:
+                if exchange := self._claimed.get((headers.get("mcp-session-id"), id)):
+                    await exchange.cancel_questions()
                     raise TurnedAway(202, [], b"")
         if message.get("method") not in ASKING_METHODS:
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
@@ -147,6 +164,11 @@ class GuardMiddleware:
     async def _serve(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
         if self._entrance.wants_names and (names := await self._catalog.names(scope, call)) is not None:
             self._entrance.compare_names(names)
+        if not self._will_drain:
+            self._will_drain = True
+            log.warning(
+                "GuardMiddleware got no lifespan, so a shutdown cuts running legs. Enter its lifespan() in yours."
+            )
         responder = Responder(send, message["id"])
         exchange = Exchange(self._app, self._background, responder.relay)
 
@@ -154,13 +176,14 @@ class GuardMiddleware:
             handover = current.get()
             assert handover
             forwarded = {**message, "params": write_params(message["params"], call)}
-            if not handover.turn.claimed:
+            if not handover.turn.claim:
                 return await exchange.request(scope, forwarded, receive)
-            self._claimed.add(name := (call.headers.get("mcp-session-id"), message["id"]))
+            responder.claimed = True
+            self._claimed[name := (call.headers.get("mcp-session-id"), message["id"])] = exchange
             try:
                 return await exchange.request(scope, forwarded)
             finally:
-                self._claimed.discard(name)
+                self._claimed.pop(name, None)
 
         try:
             reply = await self._entrance.serve(call, handler, _Upstream(self._catalog, scope, message["id"]))

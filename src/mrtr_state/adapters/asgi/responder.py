@@ -12,7 +12,7 @@ _PATIENCE = 10  # seconds. A client that stops reading must not stop a claimed l
 class Responder:
     def __init__(self, send: Send, id: object) -> None:
         self._send, self._id = send, id
-        self._streaming = self._gone = False
+        self._streaming = self._gone = self.claimed = False
 
     async def relay(self, headers: Headers, data: bytes) -> None:
         if not self._streaming:
@@ -24,6 +24,7 @@ class Responder:
     async def finish(self, reply: Json, status: int, headers: Headers) -> None:
         body = envelope(self._id, reply)
         if self._streaming:
+            self.claimed = False  # The leg is over, so a slow reader holds up nothing.
             await self._try({"type": "http.response.body", "body": event(body)})
             return
         if reply.get("error", {}).get("code") == outcomes.MISSING_CAPABILITY:
@@ -37,7 +38,7 @@ class Responder:
         if self._gone:
             return
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_PATIENCE if self.claimed else None):
                 await self._send(message)
         except OSError:  # which a timeout is, too
             self._gone = True

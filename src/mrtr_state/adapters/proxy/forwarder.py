@@ -109,8 +109,8 @@ class Forwarder:
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        # Servers close idle connections after 5 seconds. A call sent just then would count as `outcome_unknown`.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        # Servers close idle connections, gunicorn after 2 seconds. A call sent just then would be of unknown outcome.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         async with aiohttp.ClientSession(
             connector=connector,
             cookie_jar=aiohttp.DummyCookieJar(),  # One user's cookies must not go out with another's request.

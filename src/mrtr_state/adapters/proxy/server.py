@@ -1,6 +1,7 @@
 """A reverse proxy: `GuardMiddleware` around an app that forwards each request to the upstream."""
 
 import contextlib
+import math
 import re
 import signal
 import socket
@@ -8,6 +9,7 @@ import sys
 from typing import Any
 
 from ...guard.guard import DRAIN_SECONDS, Guard, doors_of
+from ...policy import check_seconds
 from ...protocol import Refused
 from ..asgi import GuardMiddleware
 from ..asgi.events import Broken
@@ -24,9 +26,10 @@ _METADATA = re.compile(r"/\.well-known/(oauth-protected-resource|oauth-authoriza
 _HEALTH = "/healthz"
 
 
-def serve(upstream: str, guard: Guard, *, host: str, port: int, **options: Any) -> None:
+def serve(upstream: str, guard: Guard, *, host: str, port: int, keep_alive: float, **options: Any) -> None:
     if not 0 <= port <= 65535:
         raise ValueError("The port must be between 0 and 65535.")
+    check_seconds("--keep-alive", keep_alive)
     forwarder = Forwarder(upstream, doors_of(guard).config.ttl)
 
     class Server(uvicorn.Server):
@@ -38,6 +41,7 @@ def serve(upstream: str, guard: Guard, *, host: str, port: int, **options: Any) 
         Proxy(forwarder, guard, **options),
         host=host.strip(),
         port=port,
+        timeout_keep_alive=math.ceil(keep_alive),
         ws="none",
         lifespan="on",
         access_log=False,  # A query string can hold credentials.
@@ -54,7 +58,7 @@ class Proxy:
     """Lets through the MCP endpoint and OAuth metadata, and nothing else."""
 
     def __init__(self, forwarder: Forwarder, guard: Guard, **options: Any) -> None:
-        self._path, self._ledger = forwarder.url.path, doors_of(guard).config.ledger
+        self._path, self._guard = forwarder.url.path, guard
         self._app = GuardMiddleware(forwarder, guard, path=self._path, **options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,8 +81,7 @@ class Proxy:
     async def _health(self, send: Send) -> None:
         response = json_response(200, b'{"status":"ok"}')
         try:
-            if self._ledger:
-                await self._ledger.records.read(bytes(32))
+            await self._guard.ping()
         except Refused:
             response = json_response(503, b'{"status":"store_unavailable"}')
         await response.send(send)

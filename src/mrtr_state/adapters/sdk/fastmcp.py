@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastmcp import Context as FastMCPContext
-from fastmcp.exceptions import AuthorizationError, FastMCPError
+from fastmcp.exceptions import AuthorizationError, FastMCPError, InsufficientScopeError
 from fastmcp.resources.template import forward_uri
 from fastmcp.server.dependencies import extract_version_spec, get_access_token
 from fastmcp.server.middleware import AuthMiddleware, MiddlewareContext
@@ -133,6 +133,8 @@ class _FastMCPHost(RequestHost):
     async def admit(self, call: Call) -> None:
         try:
             await self._target.authorize()
+        except InsufficientScopeError as error:  # The client can ask its user for exactly these.
+            raise Refused("forbidden", f"That is, not without more scopes. {error}") from None
         except AuthorizationError:
             raise Refused("forbidden", "It is not permitted, or there is nothing of that name.") from None
 

@@ -19,9 +19,12 @@ from pydantic import BaseModel, RootModel, ValidationError
 
 from ...guard.guard import Guard, doors_of
 from ...guard.host import Host, Identity
-from ...protocol import ASKING_METHODS, MODERN, Call, Json, NotRun, outcomes
+from ...guard.turn import current
+from ...protocol import ASKING_METHODS, MODERN, Call, CannotAsk, Json, NotRun, outcomes
 from ...telemetry import log
 from ..params import listed, read_call, read_headers, write_params
+from .patterns import with_flags
+from .session import ending_with_the_call
 
 Context = ServerRequestContext[Any, Any]
 
@@ -106,6 +109,8 @@ class Middleware:
             params = write_params(ctx.params or {}, call)
             try:
                 inner = ctx if params == ctx.params else dataclasses.replace(ctx, params=params)
+                if host.send and (handover := current.get()) and handover.turn.claim:
+                    inner = dataclasses.replace(inner, session=ending_with_the_call(ctx.session, handover.turn))
                 return {"result": _wire(await call_next(inner))}
             except MCPError as error:
                 if self.never_ran(call, error):
@@ -184,6 +189,9 @@ class RequestHost(Host):
         ctx = dataclasses.replace(self.ctx, method=method, params=params)
         return _wire(await entry.handler(ctx, entry.params_type.model_validate(params)))
 
+    def shield(self) -> anyio.CancelScope:
+        return anyio.CancelScope(shield=True)
+
     def leave(self, reply: Json, cause: Exception | None) -> object:
         if cause is None:
             return InputRequiredResult.model_validate(reply["result"])
@@ -199,13 +207,18 @@ class RequestHost(Host):
             return (await self.ctx.session.send_request(message, RootModel[Json], metadata=metadata)).root
         except ValidationError:
             return {}  # a malformed result, so it is asked again
-        except MCPError:
+        except MCPError as error:
+            if error.code == outcomes.METHOD_NOT_FOUND:
+                raise CannotAsk from None
             return None
 
 
 def definition(tool: Any) -> Json:
     """The wire form of a tool object of `MCPServer` or FastMCP."""
-    schemas = {"inputSchema": tool.parameters, "outputSchema": tool.output_schema}
+    schemas = {
+        "inputSchema": with_flags(tool.parameters, getattr(tool, "fn", None)),
+        "outputSchema": tool.output_schema,
+    }
     return {"name": tool.name, **schemas, "annotations": _wire(tool.annotations), "_meta": tool.meta}
 
 

@@ -1,0 +1,127 @@
+"""Runs an `@interactive` handler for one leg, and turns its end into a report."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from ..callbacks import despite_cancellation
+from ..guard.questions import Asking
+from ..guard.turn import Handover, Report, as_failure
+from ..ledger.ledger import unknown
+from ..protocol import CannotAsk, Declined, Effect, Json, NoEffect, Refused, limits, outcomes
+from ..protocol.capabilities import missing_capabilities
+from ..telemetry import log
+from .flow import Flow
+from .journal import FlowError, Journal
+from .order import Pending
+from .playback import Playback
+
+_WHY = {
+    "decline": "the user declined",
+    "cancel": "the user dismissed it",
+    "cannot_ask": "this client cannot be asked",
+    "no_options": "there is nothing to choose from",
+    "gave_up": "it was asked too often, or the call has used up its questions",
+}
+
+
+class Play:
+    """The handler's one run in a leg, or its several runs on an older session."""
+
+    def __init__(self, handover: Handover, name: str, call: Callable[[Flow], Awaitable[Any]]) -> None:
+        self._handover, self._turn, self._name, self._call = handover, handover.turn, name, call
+        self._journal = Journal(crashed=True)  # until the real one is read
+
+    async def run_unclaimed(self) -> Any:
+        """A hang-up stops a handler only before its first step. Between two, it would leave half of the work."""
+        task, over = asyncio.create_task(self.run()), asyncio.Event()
+        task.add_done_callback(lambda _: over.set())
+        try:
+            await over.wait()
+        except asyncio.CancelledError:
+            if self._turn.bridge:
+                self._turn.bridge.hang_up()
+            if not self._journal.steps():
+                task.cancel()
+            with self._turn.host.shield():
+                await despite_cancellation(over)
+            _ = task.cancelled() or task.exception()  # Left unread, asyncio would log its text.
+            raise
+        return task.result()
+
+    async def run(self) -> Any:
+        turn, playback, rounds = self._turn, None, itertools.count()
+        reply = asking = cause = None
+        rejected = False
+        try:
+            journal = self._journal = Journal.load(turn.call.state)
+            journal.crashed |= turn.effect > journal.effect() and turn.effect is Effect.BEGUN
+            journal.receive(turn.call.answers, turn.tries)
+            while not asking:
+                playback = Playback(self._turn, journal, last_round=next(rounds) == limits.ROUNDS)
+                try:
+                    result = await _run(playback, self._call)
+                finally:
+                    rejected |= playback.rejected
+                if not isinstance(result, Pending):
+                    return result
+                asking = await self._consult(result.asking)
+            reply = outcomes.question(asking.shown, journal.dump())
+        except (Declined, NoEffect, Refused, FlowError) as error:
+            if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.
+                log.error("The handler %s broke a rule of Flow. Its reply says which.", self._name)
+            reply, cause = self._failure(error, playback.offered if playback else {}), error
+        finally:
+            self._handover.report = Report(self._journal.effect(), reply, asking, rejected)
+        return turn.host.leave(reply, cause)
+
+    async def _consult(self, asking: Asking) -> Asking | None:
+        """Ask at once, if the session allows it. Otherwise the question ends the leg."""
+        turn = self._turn
+        if not turn.bridge:
+            return asking
+        try:
+            answered = await turn.bridge.consult(asking, turn.judge, turn.deadline)
+            self._journal.receive(answered.kept, answered.tries)
+        except CannotAsk:
+            lacking = missing_capabilities(asking.requests, {})
+            left = {name: value for name, value in (turn.call.capabilities or {}).items() if name not in lacking}
+            self._turn = replace(turn, call=replace(turn.call, capabilities=left))
+            self._journal.receive(None, 0)
+        return None
+
+    def _failure(self, error: Exception, offered: dict[str, list[str]]) -> Json:
+        call, history, effect = self._turn.call, self._journal.history(), self._journal.effect()
+        if isinstance(error, NoEffect):
+            return outcomes.failure(call, str(error) or "The call failed.", effect)
+        if isinstance(error, Refused):
+            refused = as_failure(error)
+            if refused.reason == "outcome_unknown":
+                effect = Effect.UNSEEN
+                if self._turn.claim:
+                    refused = unknown(self._turn.claim.flow, "its handler said so", refused.detail)
+            return outcomes.failure(call, f"{refused} {history}", effect, refused.reason)
+        if isinstance(error, Declined):
+            detail = f"Question {error.key!r}: {_WHY[error.reason]}. {history}"
+            if error.reason == "cannot_ask" and error.key in offered:
+                choices = ", ".join(offered[error.key])
+                detail += f" Ask the user yourself, and call again with their choice of: {choices}."
+            return outcomes.refusal(call, Refused("declined", detail), effect)
+        return outcomes.failure(call, f"{error} {history}", effect)
+
+
+async def _run(playback: Playback, call: Callable[[Flow], Awaitable[Any]]) -> Any:
+    """The handler's result, or `Pending`: once a question is out, whatever else the handler did is discarded."""
+    try:
+        result = await call(Flow(playback))
+    except (Exception, Pending, BaseExceptionGroup):
+        if not playback.order.pending:
+            raise
+    finally:
+        await playback.order.close()
+    if playback.order.pending:
+        return playback.order.pending
+    playback.check_return()
+    return result
