@@ -56,6 +56,8 @@ def careless(kind, effects):
 
 
 async def first_event(response):
+    if response.content_type == "application/json":
+        return await response.json()
     async for line in response.content:
         if line.startswith(b"data: {"):
             return json.loads(line[5:])

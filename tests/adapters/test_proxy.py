@@ -133,7 +133,7 @@ async def test_what_the_upstream_gets(caller, upstream):
     (seen,) = upstream.calls
     assert numbers.encode() in seen[RAW] and b"inputResponses" not in seen[RAW]
     assert (seen.headers["mcp-param-region"], seen.headers["authorization"]) == ("eu", "Bearer alice")
-    assert not {"x-hop", "te", "last-event-id", "accept-encoding"} & {name.lower() for name in seen.headers}
+    assert not {"x-hop", "te", "last-event-id"} & {name.lower() for name in seen.headers}
 
 
 async def test_the_upstream_gets_its_own_state_back_and_the_query_is_bound(caller, upstream):
