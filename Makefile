@@ -19,7 +19,7 @@ lint: .venv/test
 
 js: tests/js/node_modules examples/proxy/node_modules
 
-old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready
+old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/git/ready
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -51,6 +51,11 @@ mutate: .venv/mutate
 .tools/mcp1/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q 'mcp>=1.30,<2'
+	@touch $@
+
+.tools/git/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'mcp-server-git==2026.10.19'
 	@touch $@
 
 .tools/mcp2.0/ready: .venv/base

@@ -9,9 +9,10 @@ from typing import Any
 import jsonschema_rs
 
 from examples.rig.wire import Json, Reply, accept, request
-from mrtr_state import Call, Guard, InvalidState, Refused, Sealer, jsontext, validate_responses
+from mrtr_state import Call, Guard, InvalidState, Refused, Sealer, validate_responses
 from mrtr_state.adapters.asgi import GuardMiddleware
 from mrtr_state.adapters.asgi.events import EventReader
+from mrtr_state.protocol import jsontext
 from mrtr_state.stores import MemoryStore
 from mrtr_state.tokens.canonical import canonical
 from mrtr_state.validation.schemas import BadQuestion

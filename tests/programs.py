@@ -13,6 +13,7 @@ _HOW = {
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
+    "git": "run make old-sdks",
     "release": "run make old-sdks",
 }
 

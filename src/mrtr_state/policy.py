@@ -7,11 +7,7 @@ from typing import Any
 
 from .protocol import KEY_ARGUMENT, Call
 
-KEY_SPELLINGS = (
-    KEY_ARGUMENT,
-    *("idempotencyKey", "IdempotencyKey", "idempotencykey", "IDEMPOTENCY_KEY"),
-    *("idempotency-key", "Idempotency-Key", "Idempotency_Key"),
-)
+_PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
 _LONGEST = 10 * 365 * 86_400
 
 
@@ -22,9 +18,17 @@ def key_argument(call: Call) -> str | None:
 
 def key_name(arguments: Mapping[str, Any]) -> str | None:
     """The argument that holds the idempotency key, in any of its usual spellings."""
-    if arguments.get(KEY_ARGUMENT) is not None:
-        return KEY_ARGUMENT
-    return next((name for name in KEY_SPELLINGS if arguments.get(name) is not None), None)
+    names = [name for name, key in arguments.items() if names_the_key(name) and not is_placeholder(key)]
+    return KEY_ARGUMENT if KEY_ARGUMENT in names else min(names, default=None)
+
+
+def names_the_key(name: object) -> bool:
+    return isinstance(name, str) and name.lower() in (KEY_ARGUMENT, "idempotencykey", "idempotency-key")
+
+
+def is_placeholder(value: object) -> bool:
+    """What a model writes for an optional argument that it means to leave out."""
+    return value is None or (isinstance(value, str) and value.strip().strip("\"'<>()[]{}").lower() in _PLACEHOLDERS)
 
 
 def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
@@ -54,11 +58,22 @@ class Policy:
     """Judges answers that passed their schema. Raise `InvalidAnswer` to ask again."""
     ignore_arguments: Collection[str] = ()
     """Arguments that a framework makes anew for each try. They are no part of a call's binding."""
+    confirm: bool | Callable[[Call], Awaitable[str | bool | None] | str | bool | None] = False
+    """Ask before a tool runs. A function returns the question, `True` for the default one, or nothing."""
+    repeat_window: float = 0
+    """Seconds in which the same call of a tool, with no key, does not run again unasked."""
+    relay: bool = False
+    """Where the client cannot be asked, let the model carry the answer to `confirm`."""
 
     def __post_init__(self) -> None:
         check_seconds("retain", self.retain)
         check_function("idempotency_key", self.idempotency_key)
         check_function("check", self.check)
+        check_seconds("repeat_window", self.repeat_window, zero=True)
+        if not (isinstance(self.confirm, bool) or callable(self.confirm)) or not isinstance(self.relay, bool):
+            raise TypeError("confirm must be True, False or a function that takes a Call, and relay True or False.")
+        if not self.single_use and is_gated(self):
+            raise ValueError("confirm and repeat_window need a record. Drop single_use=False.")
         ignored = self.ignore_arguments
         if not (isinstance(ignored, (tuple, list, set, frozenset)) and all(isinstance(name, str) for name in ignored)):
             raise TypeError('ignore_arguments must be a tuple of names, such as ("toolCallId",).')
@@ -71,3 +86,7 @@ class Policy:
 
 def relies_on_keys(policy: Policy) -> bool:
     return policy.require_key or policy.idempotency_key not in (None, key_argument)
+
+
+def is_gated(policy: Policy) -> bool:
+    return bool(policy.confirm or policy.repeat_window)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from unittest.mock import AsyncMock, Mock, create_autospec
 
 import pytest
-from pydantic import BaseModel, Field, NaiveDatetime, create_model
+from pydantic import AfterValidator, BaseModel, Field, NaiveDatetime, create_model
 
 from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, interactive
@@ -106,3 +106,13 @@ async def test_a_test_may_stub_a_step_with_a_mock(make, options):
 
     assert await run(pay, {"mail": True}) is stub.return_value
     stub.assert_called_once_with(5)
+
+
+async def test_a_default_is_not_put_in_place_of_what_was_refused(play):
+    def not_taken(room):
+        raise ValueError("It is taken.")
+
+    await play.start(asking(Annotated[str, AfterValidator(not_taken)], Field("cinder")))
+    assert (await play.answer(accept(size="cinder"))).questions
+    await play.start(asking(list[Literal["logs", "db"]], Field(["logs", "db"], min_length=1)))
+    assert (await play.answer(accept(size=[]))).questions

@@ -518,3 +518,23 @@ async def test_a_question_that_is_too_large_frees_the_key_of_a_flow_without_step
     for _ in range(2):
         reply = await play.start(verbose, idempotency_key="k")
         assert (reply.reason, reply.replayed, "taken effect" in reply.text) == ("too_large", False, False)
+
+
+async def test_a_second_approval_of_something_else_does_not_pass_for_a_step_that_ran(play):
+    files = ["a.log", "b.log"]
+
+    async def delete(name: str, connection: object) -> None:
+        files.remove(name)
+
+    @interactive
+    async def clean(flow: Flow):
+        name = files[0]
+        await flow.confirm("sure", f"Delete {name}?")
+        await flow.step("delete", delete, name, connection=object())
+        await flow.confirm("mail", "Mail a report?")
+        return f"Deleted {name}."
+
+    await play.start(clean)
+    while play.reply.questions:
+        await play.answer(True)
+    assert ("other arguments" in play.reply.text, files) == (True, ["b.log"])

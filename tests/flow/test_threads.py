@@ -181,3 +181,22 @@ async def test_a_helper_that_does_skip_an_answer_is_still_stopped(play):
 
     await play.start(trip)
     assert ("skipped 'sure'" in (await play.answer(True)).text, play.effects) == (True, [])
+
+
+@pytest.mark.parametrize("shape", ["nested gather", "helper"])
+@pytest.mark.parametrize(("answer", "effects"), [(True, ["delete"]), (False, [])])
+async def test_a_step_beside_a_question_does_not_run_after_a_no(play, shape, answer, effects):
+    async def both(flow):
+        await asyncio.gather(flow.confirm("sure", "Sure?"), flow.step("d", play.act, "delete"), return_exceptions=True)
+
+    async def helper(flow):
+        await flow.step("d", play.act, "delete")
+
+    @interactive
+    async def delete(flow: Flow):
+        calls = [both(flow)] if shape == "nested gather" else [flow.confirm("sure", "Sure?"), helper(flow)]
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    await play.start(delete)
+    await play.answer(answer)
+    assert play.effects == effects

@@ -23,10 +23,10 @@ async def test_a_placeholder_is_no_key(desk, key):
     assert ((await desk.leg(rounds=0, idempotency_key=key)).reason, len(desk.effects)) == ("key_required", 2)
 
 
-@pytest.mark.parametrize("name", ["idempotencyKey", "IdempotencyKey", "idempotency-key", "Idempotency-Key"])
+@pytest.mark.parametrize("name", ["idempotencyKey", "IdempotencyKey", "idempotency-key", "IDEMPOTENCY-KEY"])
 async def test_the_usual_spellings_of_the_key_count(desk, name):
     strict = {"tool": {"inputSchema": {"additionalProperties": False, "properties": {"rounds": {}}}}}
-    replies = [await desk.leg(rounds=0, call=strict, **{name: "k"}) for _ in range(2)]
+    replies = [await desk.leg(rounds=0, call=strict, idempotency_key="null", **{name: "k"}) for _ in range(2)]
     assert (replies[1].replayed, [call.arguments for call in desk.calls]) == (True, [{"rounds": 0}])
 
 

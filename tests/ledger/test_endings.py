@@ -162,3 +162,39 @@ async def test_a_handlers_own_timeout_is_its_failure_and_no_overrun(desk):
 
     with pytest.raises(TimeoutError):
         await desk.a.once("k", action)
+
+
+async def test_a_resend_that_waited_for_a_claim_which_is_given_back_goes_on_from_the_question(desk):
+    token = await desk.token()
+    desk.b.link.faults[:] = [None] * desk.b._config.issuer.opaque + ["lost reply"]
+    assert (await desk.leg(token, CINDER)).reason == "store_unavailable"
+    assert ((await desk.leg(token, CINDER)).text, [call.state for call in desk.calls]) == ("effect 0", [None, "1"])
+
+
+@pytest.mark.parametrize("outer", ["handler", "once", "flow"])
+async def test_an_inner_actions_no_effect_does_not_free_the_key_around_it(desk, outer):
+    async def nothing():
+        raise NoEffect
+
+    async def charge(*_):
+        desk.effects.append("charge")
+        await desk.a.once("inner", nothing)
+
+    @interactive
+    async def pay(flow: Flow):
+        await charge()
+
+    for _ in range(2):
+        with contextlib.suppress(NoEffect, Refused):
+            handler = charge if outer == "handler" else lambda call: pay()
+            await (desk.a.once("k", charge) if outer == "once" else desk.leg(handler=handler, idempotency_key="k"))
+    assert desk.effects == ["charge"]
+
+
+async def test_a_reply_without_room_never_makes_a_harmless_flow_look_done(desk):
+    async def fails(call):
+        raise NoEffect("x" * 9999)
+
+    desk.store = MemoryStore(max_bytes=4000, clock=desk.clock)
+    await desk.leg(token := await desk.token(), CINDER, handler=fails)
+    assert "no effect" in (await desk.leg(token, CINDER)).text

@@ -46,5 +46,5 @@ def test_installed_it_protects_the_example(tmp_path, source):
     run(*install, f"mrtr-state[mcp] @ {url}", cwd=tmp_path)
     shutil.rmtree(clone)
     listing = "import importlib.resources as r; print(*r.files('mrtr_state').rglob('*'))"
-    assert all(name in run(python, "-c", listing, cwd=ROOT) for name in (str(tmp_path), "py.typed", "redis.lua"))
+    assert all(name in run(python, "-c", listing, cwd=ROOT) for name in (str(tmp_path), "py.typed", "swap.lua"))
     assert "cinder, same reply" in run(sys.executable, "-m", "examples.room_desk.demo", python, cwd=ROOT)

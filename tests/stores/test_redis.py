@@ -85,11 +85,13 @@ async def test_a_new_replication_id_that_lost_nothing_raises_no_doubt(server, st
         return server.admin.info("replication")["master_replid"]
 
     await store.swap("id", None, A, b"x", 60)
+    await (other := RedisStore(f"redis://{server.address}")).read("id")
     ids = [replication_id()]
     server.admin.config_set("repl-diskless-sync-delay", 0, "repl-backlog-ttl", 1)
     subprocess.run([program("redis-cli"), "-p", str(server.port), "--rdb", tmp_path / "backup"], capture_output=True)
     ids.append(replication_id())
-    assert await store.swap("id", A, B, b"y", 60, claim=True) is True
+    assert await store.swap("id", A, B, b"y", 60, claim=True) is await store.swap("new", None, A, b"", 60) is True
+    assert await store.swap("newer", None, A, b"", 60) is await other.swap("newer", A, B, b"", 60, claim=True) is True
     await until(lambda: replication_id() not in ids)  # The backlog has expired.
     assert (len(set(ids)), await store.swap("id", B, A, b"z", 60, claim=True)) == (2, True)
     assert (await RedisStore(f"redis://{server.address}").read("id")).doubtful  # to a worker that never saw that id

@@ -29,10 +29,12 @@ _GONE = "What you chose is no longer available."
 
 
 def _in_order(method: F, *, acts: bool = False) -> F:
+    asks = not acts and method.__name__ != "remember"
+
     @functools.wraps(method)
     def enlist(self: "Flow", /, *args: Any, **kwargs: Any) -> Any:
         ready = functools.partial(self._playback.may_begin, args[0]) if acts and args else None
-        return self._playback.order.enlist(lambda: method(self, *args, **kwargs), ready)
+        return self._playback.order.enlist(lambda: method(self, *args, **kwargs), asks=asks, ready=ready)
 
     return cast(F, enlist)
 

@@ -9,7 +9,7 @@ from ..protocol import Effect, Json, jsontext
 
 Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember"]
 
-_APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the user saw, so they never settle.
+APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the user saw, so they never settle.
 
 
 class FlowError(RuntimeError):
@@ -23,7 +23,7 @@ class FlowTypeError(FlowError, TypeError):
 class Note(msgspec.Struct, omit_defaults=True):
     kind: Kind
     fingerprint: str = ""
-    """Of the question as it was asked."""
+    """Of the question as it was asked, or of a step's arguments."""
     asks: int = 0
     answer: Json | None = None
     value: Any = None
@@ -63,7 +63,7 @@ class Journal(msgspec.Struct):
     def withdraw(self, key: str) -> None:
         """Forget an answer. What followed an approval stands unless the next answer reverses it."""
         note = self.notes[key]
-        if note.kind in _APPROVALS:
+        if note.kind in APPROVALS:
             note.was_yes = _is_yes(note.answer or {})
         else:
             self._forget_after(key)
@@ -71,7 +71,7 @@ class Journal(msgspec.Struct):
 
     def settle(self, key: str) -> None:
         note = self.notes.get(key)
-        if note and note.answer is not None and note.kind not in _APPROVALS:
+        if note and note.answer is not None and note.kind not in APPROVALS:
             note.settled = True
 
     def binding_keys(self) -> set[str]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ..guard.questions import Asking
+from ..protocol import Declined
 from .journal import FlowError
 
 T = TypeVar("T")
@@ -36,19 +37,23 @@ class Order:
         self._made = 0
         self._unawaited: dict[int, None] = {}  # an ordered set
         self._failure: tuple[int, BaseException] | None = None
+        self._askers: set[object] = set()  # the tasks that have asked a question themselves
+        self._declined: tuple[Collection[object], Declined] | None = None  # with the tasks that were running then
         self._closed = False
 
     def enlist(
-        self, work: Callable[[], Awaitable[T]], ready: Callable[[], bool] | None = None
+        self, work: Callable[[], Awaitable[T]], *, asks: bool = False, ready: Callable[[], bool] | None = None
     ) -> Coroutine[Any, Any, T]:
-        """Call this where the handler makes the call, which may be before it awaits it."""
+        """Call this where the handler makes the call, which may be before it awaits it. A step has a `ready`."""
         if _inside.get() is self:
             raise FlowError("A step or a check cannot use the flow. Make the call from the handler itself.")
         self._made += 1
         self._unawaited[self._made] = None
-        cleaning_up = sys.exception() not in (None, self._outer_exception)
-        if ready and not (cleaning_up or asyncio.current_task() is self._handler or ready()):
-            return self._run_when(ready, self._made, work)
+        task, cleaning_up = asyncio.current_task(), sys.exception() not in (None, self._outer_exception)
+        if asks:
+            self._askers.add(task)
+        if ready and not cleaning_up and task is not self._handler:
+            return self._run_beside(ready, task, self._made, work)
         return self._run(self._made, cleaning_up, work)
 
     async def close(self) -> None:
@@ -57,14 +62,24 @@ class Order:
         async with self._lock:
             self.forgot_await = self.forgot_await or bool(self._unawaited)
 
-    async def _run_when(self, ready: Callable[[], bool], number: int, work: Callable[[], Awaitable[T]]) -> T:
-        """Of helpers that run side by side, one is ahead. The others get time to catch up with the last leg."""
-        del self._unawaited[number]
-        for _ in range(_CATCH_UP):
-            if ready() or self.pending or self._closed:
-                break
-            await asyncio.sleep(0.01)
-        return await self.enlist(work)
+    async def _run_beside(
+        self, ready: Callable[[], bool], task: object, number: int, work: Callable[[], Awaitable[T]]
+    ) -> T:
+        """A step of a helper that runs beside others. If it is ahead, they get time to catch up with the last leg."""
+
+        async def unless_declined() -> T:
+            if self._declined and task in self._declined[0] and task not in self._askers:  # It cannot have heard.
+                raise self._declined[1]
+            return await work()
+
+        if not ready():
+            del self._unawaited[number]
+            for _ in range(_CATCH_UP):
+                if ready() or self.pending or self._closed:
+                    break
+                await asyncio.sleep(0.01)
+            self._unawaited[number] = None
+        return await self._run(number, False, unless_declined)
 
     async def _run(self, number: int, cleaning_up: bool, work: Callable[[], Awaitable[T]]) -> T:
         async with self._lock:
@@ -86,6 +101,8 @@ class Order:
                 raise
             except BaseException as failure:
                 self._failure = (self._made, failure)
+                if isinstance(failure, Declined):
+                    self._declined = (asyncio.all_tasks(), failure)
                 raise
             finally:
                 _inside.reset(reset)

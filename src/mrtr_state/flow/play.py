@@ -95,6 +95,7 @@ class Play:
     def _failure(self, error: Exception, offered: dict[str, list[str]]) -> Json:
         call, history, effect = self._turn.call, self._journal.history(), self._journal.effect()
         if isinstance(error, NoEffect):
+            effect = max(effect, Effect.UNSEEN) if error.inner else effect
             return outcomes.failure(call, str(error) or "The call failed.", effect)
         if isinstance(error, Refused):
             refused = as_failure(error)

@@ -1,5 +1,6 @@
 """One run of a handler against its journal: which calls return what was recorded, and which end the leg."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -7,11 +8,11 @@ from typing import Any, NoReturn, TypeVar
 from ..callbacks import NoThread, off_loop
 from ..guard.questions import Asking
 from ..guard.turn import Turn
-from ..protocol import Declined, DeclineReason, InvalidAnswer, Json, is_modern
+from ..protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused, is_modern
 from ..protocol.capabilities import missing_capabilities
 from ..tokens import digest
 from ..validation.answers import is_refusal
-from .journal import FlowError, FlowTypeError, Journal, Kind, Note
+from .journal import APPROVALS, FlowError, FlowTypeError, Journal, Kind, Note
 from .order import Order, Pending
 from .values import result_codec
 
@@ -29,7 +30,7 @@ class Playback:
         self._used: set[str] = set()
         self._unsettled: list[str] = []
         self._unreached = journal.binding_keys()
-        self._declined = False
+        self._declined = self._approved = self._approved_again = False
         self._failed_step: str | None = None
 
     def reach(self, key: str, kind: Kind) -> Note | None:
@@ -59,6 +60,8 @@ class Playback:
         in place of asking.
         """
         note = self.reach(key, kind)
+        self._approved |= kind in APPROVALS
+        self._approved_again |= note is not None and note.was_yes is not None
         fingerprint, reason = digest(request if meaning is None else meaning)[:16].hex(), ""
         if note and note.answer is not None:
             try:
@@ -102,9 +105,14 @@ class Playback:
         if note := self.reach(key, kind):
             if note.stale and not self.order.cleaning_up:
                 raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
+            if self._approved_again and note.fingerprint not in ("", _fingerprint(args, kwargs)):
+                raise FlowError(
+                    f"Step {key!r} ran with other arguments than the user has now approved, so the call ended."
+                )
             return codec.load(note.value)
         if kind == "step":
             self._begin_step(key)
+        fingerprint = _fingerprint(args, kwargs) if kind == "step" and self._approved else ""
         try:
             value = await off_loop(partial(fn, *args, **kwargs), self.turn.deadline)
             try:
@@ -112,14 +120,13 @@ class Playback:
                 value = codec.load(text)
             except ValueError:
                 raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
-        except NoThread:
-            self.journal.notes.pop(key, None)
-            raise
-        except BaseException:
-            if kind == "step":
+        except BaseException as error:
+            if isinstance(error, NoThread) and not error.inner:
+                self.journal.notes.pop(key, None)
+            elif kind == "step":
                 self._failed_step = key
             raise
-        self.journal.notes[key] = Note(kind, value=text)
+        self.journal.notes[key] = Note(kind, fingerprint, value=text)
         return value
 
     def may_begin(self, key: object) -> bool:
@@ -147,3 +154,12 @@ class Playback:
                 f"{what}, but skipped {skipped} of an earlier leg, so the call was stopped. Things may have changed "
                 "since then: check them, and start again. A loop over what its steps change needs flow.remember."
             )
+
+
+def _fingerprint(args: Any, kwargs: Any) -> str:
+    """Of those arguments that are JSON. Others, such as a connection, differ from leg to leg."""
+    digests = []
+    for argument in (*enumerate(args), *sorted(kwargs.items())):
+        with contextlib.suppress(TypeError, Refused):
+            digests.append(digest(argument).hex())
+    return digest(digests)[:8].hex()

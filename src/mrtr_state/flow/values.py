@@ -70,11 +70,23 @@ def validated(model: type[M], content: Json, form: Json) -> M:
     except ValidationError as error:
         errors = error.errors(include_input=False)
     # A field that was skipped or left at its default, under a rule that the form could not state.
-    failed = {str(each["loc"][0]) for each in errors if each["loc"]} & content.keys()
-    if untouched := {name for name in failed if content[name] in ("", [], form["properties"][name].get("default"))}:
+    failed = {str(each["loc"][0]): each["type"] for each in errors if each["loc"] and each["loc"][0] in content}
+    if untouched := {
+        name for name, rule in failed.items() if _untouched(content[name], form["properties"][name], rule)
+    }:
         return validated(model, {name: value for name, value in content.items() if name not in untouched}, form)
     field = f"{errors[0]['loc'][0]}: " if errors[0]["loc"] else ""
     raise InvalidAnswer(field + errors[0]["msg"].removeprefix("Value error, "))
+
+
+def _untouched(value: object, field: Json, rule: str) -> bool:
+    """The default stands in for such a value. But a validator's no is a no to the default too."""
+    default = field.get("default")
+    return (
+        value == ""
+        or (value == [] and not default)
+        or (value == default and rule not in ("value_error", "assertion_error"))
+    )
 
 
 def frozen(answer: BaseModel) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..ledger.ledger import Ledger
-from ..policy import Policy, relies_on_keys
+from ..policy import Policy, is_gated, relies_on_keys
 from ..protocol import Call
 from ..stores import MemoryStore, Store
 from ..stores.urls import open_store
@@ -29,8 +29,12 @@ class Config:
     policies: Mapping[str, Policy]
 
     def __post_init__(self) -> None:
-        for policy in (*self.policies.values(), *([] if callable(self.policy) else [self.policy])):
+        for policy in self.fixed_policies:
             self._checked(policy)
+
+    @property
+    def fixed_policies(self) -> list[Policy]:
+        return [*self.policies.values(), *([] if callable(self.policy) else [self.policy])]
 
     def policy_for(self, call: Call) -> Policy:
         if call.method in ("tools/call", "prompts/get") and call.name in self.policies:
@@ -42,6 +46,8 @@ class Config:
             raise TypeError(f"Expected a Policy, found {type(policy).__name__}.")
         if self.ledger is None and relies_on_keys(policy):
             raise ValueError('Idempotency keys need a store. Choose a store other than "none".')
+        if self.ledger is None and is_gated(policy):
+            raise ValueError('confirm and repeat_window need a store. Choose a store other than "none".')
         return policy
 
 

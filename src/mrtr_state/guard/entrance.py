@@ -1,11 +1,18 @@
 """The one way into a guard for an adapter. Each protected server has its own."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
+from ..gate import codes
+from ..gate.selection import Selection
+from ..policy import is_gated
 from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes
 from ..telemetry import OTHER, Observation, log, method_label
 from ..tokens import digest, text_digest
+from .admission import WrongCode
 from .bridge import Bridge
 from .config import Config, Site
 from .host import Host
@@ -17,8 +24,12 @@ class Entrance:
     def __init__(self, site: Site) -> None:
         self.site = site
         site.names.update(site.config.policies)
-        self.wants_names = bool(site.config.policies)
+        fixed = site.config.fixed_policies
+        self._selections = [policy.confirm for policy in fixed if isinstance(policy.confirm, Selection)]
+        self.wants_names = bool(site.config.policies) or any(each.patterns for each in self._selections)
         """Whether `compare_names` is still to be called."""
+        self.amends_tools = callable(site.config.policy) or any(map(is_gated, fixed))
+        """Whether a reply to `tools/list` must go through `amended`."""
 
     async def serve(self, call: Call, handler: Handler, host: Host) -> Json:
         """Take one leg through the guard. What the handler raises is raised here."""
@@ -44,6 +55,22 @@ class Entrance:
         for name in self.site.config.policies:
             if name not in names:
                 log.error("The policy for %r applies to nothing: no tool or prompt has that name. Correct it.", name)
+        for pattern in (pattern for each in self._selections for pattern in each.unmatched(names)):
+            known = ", ".join(map(repr, sorted(names)[:50]))
+            log.error("--confirm %r matches no tool, so it protects nothing. The server has: %s.", pattern, known)
+
+    def amended(self, listing: Call, reply: Json) -> Json:
+        """A reply to `tools/list`, with the argument for a code on each tool that can get one."""
+
+        def shown(tool: Any) -> Any:
+            with contextlib.suppress(Exception):  # A policy's function may expect arguments, and a listing has none.
+                call = replace(listing, method="tools/call", name=tool["name"], tool=tool)
+                return codes.listed(call, self.site.config.policy_for(call))
+            return tool
+
+        if not isinstance(tools := reply.get("result", {}).get("tools"), list):
+            return reply
+        return {"result": {**reply["result"], "tools": list(map(shown, tools))}}
 
     async def _reply(self, leg: Leg, call: Call) -> tuple[Json, bool]:
         try:
@@ -53,6 +80,8 @@ class Entrance:
         except InvalidState as invalid:
             method = method_label(call.method)
             log.warning("Refused a requestState for %s %s: %s.", method, self._label(call), invalid.cause)
+            if isinstance(invalid, WrongCode):
+                return for_caller(call, outcomes.failure(call, codes.WRONG, reason="invalid_request_state")), False
             return outcomes.invalid_state(invalid), False
         except Refused as refused:
             return for_caller(call, outcomes.refusal(call, refused)), False

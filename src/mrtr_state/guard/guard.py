@@ -12,8 +12,8 @@ from ..policy import Policy, check_function, check_seconds
 from ..protocol import ASKING_METHODS, Call, Handler, Json
 from ..stores import MemoryStore, Store
 from ..tokens import Clock, Issuer, KeyRing, Keys
-from .config import Authorize, Config, Principal, choose_store
-from .entrance import Doors
+from .config import Authorize, Config, Principal, Site, choose_store
+from .entrance import Doors, Entrance
 from .host import Host
 from .once import once
 
@@ -91,6 +91,8 @@ class Guard:
         `{"error": ...}`. The handler's `Call` has its `state` back, and only valid `answers`. If the handler raises,
         so does this method, and a resend gets an internal error.
         """
+        if call.method == "tools/list":
+            return Entrance(Site(self._config, "", b"")).amended(call, await handler(call))
         if call.method not in ASKING_METHODS:
             return await handler(call)
         return await self._doors.own().serve(call, handler, Host())

@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..policy import KEY_SPELLINGS, Policy
+from ..policy import Policy, names_the_key
 from ..protocol import KEY_ARGUMENT, Call, Refused, limits
 from ..tokens import digest
 from .host import Host
 
-_PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
 _CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key")
 
 
@@ -32,11 +31,6 @@ def flow_id(audience: str, call: Call, key: str) -> bytes:
     return digest(audience, call.principal, call.method, call.name, key)
 
 
-def is_placeholder(text: str) -> bool:
-    """What a model writes for an optional argument that it means to leave out."""
-    return text.strip().strip("\"'<>()[]{}").lower() in _PLACEHOLDERS
-
-
 def owner_is_known(call: Call, host: Host) -> bool:
     """Models pick keys like "1". Under a principal that users share, one would get another's reply."""
     unverified = call.principal is None and any(name in call.headers for name in _CREDENTIALS)
@@ -56,7 +50,9 @@ def as_accepted(call: Call) -> Call:
     schema = (call.tool or {}).get("inputSchema") or {}
     if schema.get("additionalProperties") is not False:
         return call
-    return without(call, [name for name in KEY_SPELLINGS if name not in schema.get("properties", {})])
+    return without(
+        call, [name for name in call.arguments if names_the_key(name) and name not in schema.get("properties", {})]
+    )
 
 
 def without(call: Call, names: Collection[str]) -> Call:

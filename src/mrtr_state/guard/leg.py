@@ -1,7 +1,7 @@
 """The way of a leg. Each stage takes values and returns one.
 
-admit -> enter -> judge -> run -> settle
-           |        '-> ask again --^
+admit -> enter -> judge -> gate -> run -> settle
+           |        '--------'-> ask, or end --^
            '-> replay, wait or refuse
 """
 
@@ -14,12 +14,14 @@ import msgspec
 
 from ..ledger.ledger import Start
 from ..ledger.moves import Ending
-from ..protocol import Call, Effect, Handler, jsontext, outcomes
+from ..policy import is_gated
+from ..protocol import Call, Effect, Handler, InvalidState, jsontext, outcomes
 from ..tokens import Continuation, Token, decode_state, milliseconds, too_deep
 from . import turn
 from .admission import Admitted, admit, authorize, with_tool
 from .bridge import Bridge
 from .config import Site
+from .gating import RULES, Gating, Run, by_code
 from .host import Host
 from .keys import as_accepted
 from .questions import Asking, cut_short, receive
@@ -35,27 +37,41 @@ class Leg:
     async def serve(self, sent: Call) -> tuple[Call, Ending]:
         admitted, ledger = await admit(self.site, sent, self.host), self.site.config.ledger
         if ledger and admitted.attempt:  # The ledger enters, and settles the claim.
-            return admitted.call, await ledger.run(admitted.attempt, partial(self._play, admitted))
+            claimed = ledger.run(admitted.attempt, partial(self._play, admitted))
+            return admitted.call, await (by_code(admitted.call, claimed) if admitted.by_code else claimed)
         start = Start(admitted.reusable or Continuation(os.urandom(16), harmless=True), admitted.answers)
         return admitted.call, await self._settle_unclaimed(admitted, await self._play(admitted, start))
 
     async def _play(self, admitted: Admitted, start: Start) -> Ending:
         try:
             judged = await self._judge(admitted, start)
+            run = judged if isinstance(judged, Ending) else await self._gate(admitted, start, judged)
         except Exception as error:
             return Ending(None, Effect.NOT_REACHED, error=error)
-        return judged if isinstance(judged, Ending) else await self._run(admitted, start, judged)
+        return run if isinstance(run, Ending) else await run()
+
+    async def _gate(self, admitted: Admitted, start: Start, call: Call) -> Ending | Run:
+        marked = start.continuation.is_gates
+        if not (marked or (call.method == "tools/call" and is_gated(admitted.policy))):
+            return partial(self._run, admitted, start, call)
+        answers, call = call.answers, await with_tool(self.site, call, self.host, admitted.policy)
+        if marked:  # The handler gets an ordinary first leg.
+            call = replace(call, answers=None)
+        gating = Gating(self.site, self.host, self.bridge, admitted, start)
+        return await gating.enter(call, answers, partial(self._run, admitted, start, call))
 
     async def _judge(self, admitted: Admitted, start: Start) -> Call | Ending:
         """The call with its state and a valid answer to every question, or an ending that needs no handler."""
         call, continuation = admitted.call, start.continuation
         if not (start.claim or admitted.reusable):
             return call
-        call = await with_tool(self.site, call, self.host)
-        if continuation.state is not None:
+        if admitted.by_code and not continuation.is_code:
+            raise InvalidState("not issued as a code")
+        call = await with_tool(self.site, call, self.host, admitted.policy)
+        if continuation.state is not None and not continuation.is_gates:
             call = replace(call, state=decode_state(continuation.state))
         asking = Asking(jsontext.loads(continuation.questions), jsontext.loads(continuation.kept), continuation.tries)
-        asking = await receive(call, admitted.policy, asking, start.answers)
+        asking = await receive(call, RULES if continuation.is_gates else admitted.policy, asking, start.answers)
         if not asking.reasons:
             return replace(call, answers=asking.kept) if asking.kept else call
         if refused := asking.dead_end():
@@ -67,14 +83,23 @@ class Leg:
         so_far, claim, judge = start.continuation, start.claim, partial(self._judge_again, admitted)
         call = as_accepted(call) if call.tool else call
         given = turn.Turn(
-            call, self.host, so_far.seed, so_far.tries, so_far.effect, admitted.single_use, claim, self.bridge, judge
+            call,
+            self.host,
+            so_far.seed,
+            0 if so_far.is_gates else so_far.tries,
+            so_far.effect,
+            admitted.single_use,
+            claim,
+            self.bridge,
+            judge,
         )
         return await turn.run(given, self.handler)
 
     async def _judge_again(self, admitted: Admitted, asking: Asking, responses: Any) -> Asking:
         """An answer that came over the bridge is authorized and judged as a leg's would be."""
         await authorize(self.site, admitted.call, self.host)
-        return await receive(await with_tool(self.site, admitted.call, self.host), admitted.policy, asking, responses)
+        call = await with_tool(self.site, admitted.call, self.host, admitted.policy)
+        return await receive(call, admitted.policy, asking, responses)
 
     async def _settle_unclaimed(self, admitted: Admitted, ending: Ending) -> Ending:
         config = self.site.config

@@ -27,6 +27,8 @@ async def once(site: Site, ledger: Ledger, call: Call, key: str, action: Callabl
         attempt = Attempt(flow, _bind(site, call), policy.retain, policy.rerun_after_crash)
         ending = await ledger.run(attempt, lambda start: _act(action, start))
         observation.replayed = ending.replayed
+        if isinstance(ending.error, NoEffect):
+            ending.error.inner = True
         if ending.error:
             raise ending.error
         assert ending.reply
@@ -73,7 +75,11 @@ async def _act(action: Callable[[], Any], start: Start) -> Ending:
     try:
         value = await off_loop(action, start.claim.last_start if start.claim else None)
     except Exception as error:
-        return Ending(outcomes.crash(), Effect.NONE if isinstance(error, NoEffect) else Effect.UNSEEN, error=error)
+        return Ending(
+            outcomes.crash(),
+            Effect.NONE if isinstance(error, NoEffect) and not error.inner else Effect.UNSEEN,
+            error=error,
+        )
     try:  # The first caller sees what a replay will see.
         return Ending({"result": to_jsonable_python(value, inf_nan_mode="null")}, Effect.UNSEEN)
     except ValueError:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ..gate import codes
 from ..protocol import Call, Json, Refused, is_modern
 from ..protocol.capabilities import missing_capabilities
 from ..protocol.outcomes import MISSING_CAPABILITY, REPLAYED, SERVER_INFO, error, is_question, notes, refusal
+from .admission import can_be_asked
+from .host import Host
 
 
 def for_caller(call: Call, reply: Json, replayed: bool = False) -> Json:
@@ -15,6 +18,9 @@ def for_caller(call: Call, reply: Json, replayed: bool = False) -> Json:
     if replayed:
         result["_meta"] = {**notes(reply), REPLAYED: True}
     if is_question(reply):
+        if codes.META in result and not (is_modern(call) and can_be_asked(call, Host())):
+            return for_caller(call, codes.handed_out(call, result))
+        result.pop(codes.META, None)
         if not is_modern(call):
             return for_caller(call, refusal(call, Refused("in_progress", "It waits for a newer client's answer.")))
         if missing := missing_capabilities(result.get("inputRequests") or {}, call.capabilities):

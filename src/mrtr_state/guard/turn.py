@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ..callbacks import is_cancelled
+from ..gate import codes
 from ..ledger.claims import Claim
 from ..ledger.moves import Ending
 from ..protocol import Call, Effect, Handler, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes
@@ -82,6 +83,7 @@ async def run(turn: Turn, handler: Handler) -> Ending:
     if not (isinstance(reply, dict) and len(reply) == 1 and isinstance(reply.get("result", reply.get("error")), dict)):
         return _raised(turn, TypeError('A handler must return {"result": {...}} or {"error": {...}}.'), report.effect)
     if outcomes.is_question(reply):
+        reply["result"].pop(codes.META, None)  # Only the gate hands out codes.
         return _question(turn, reply, report)
     effect = on_its_word(report.effect) if outcomes.says_no_effect(reply) else max(report.effect, Effect.UNSEEN)
     return Ending(reply, effect, rejected=report.rejected, untouched=handover.report is None)
@@ -105,7 +107,7 @@ def _raised(turn: Turn, error: Exception, effect: Effect) -> Ending:
     if isinstance(error, NotRun):
         return Ending(None, Effect.NOT_REACHED, error=error)
     if isinstance(error, NoEffect):
-        effect = on_its_word(effect)
+        effect = max(effect, Effect.UNSEEN) if error.inner else on_its_word(effect)
         return Ending(outcomes.failure(turn.call, str(error) or "The call failed.", effect), effect)
     effect = max(effect, Effect.UNSEEN)
     if not isinstance(error, Refused):

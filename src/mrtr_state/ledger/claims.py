@@ -49,21 +49,24 @@ class Claim:
         """The loop's time after which nothing should begin, so that the leg can end by itself."""
         return self.deadline - self.keeper.ttl / 10
 
-    async def stake(self) -> Literal[True] | Seen | None:
+    async def stake(self, *, despite_doubt: bool = False) -> Literal[True] | Seen | None:
         expected = self.before.version if self.before else None
         try:
-            return await self.keeper.records.swap(self.flow, expected, self.version, self.record, claim=True)
-        except Refused:
+            return await self.keeper.records.swap(
+                self.flow, expected, self.version, self.record, claim=not despite_doubt
+            )
+        except (Refused, asyncio.CancelledError):
             # The write may still land. The leg does not run, and the record goes back if it does.
             if self.keeper.watched < _WATCHED_CLAIMS:
                 self.keeper.watched += 1
                 self.keeper.background.start(self._watch())
             raise
 
-    async def hold(self, work: Callable[[], Awaitable[T]], overdue: Callable[[], None]) -> T:
+    async def hold(self, work: Callable[[], Awaitable[T]], overdue: Callable[[], None] | None) -> T:
         """Run `work` under the lease. After `ttl` it is cancelled, and raises `Refused("outcome_unknown")`.
 
-        Work that waits for a thread cannot stop. It keeps the lease, and `overdue` is called.
+        Work that waits for a thread cannot stop. It keeps the lease, and `overdue` is called. Without that, there is no
+        limit of time.
         """
         loop = asyncio.get_running_loop()
         self.deadline = loop.time() + self.keeper.ttl
@@ -72,9 +75,10 @@ class Claim:
 
         def turned_slow() -> None:  # A fast leg pays for this one timer, and for no task.
             nonlocal renewal, timer
-            limit.reschedule(self.deadline)
             renewal = self.keeper.background.start(self._renew())
-            timer = loop.call_at(self.deadline + _GRACE, overdue)
+            if overdue:
+                limit.reschedule(self.deadline)
+                timer = loop.call_at(self.deadline + _GRACE, overdue)
 
         timer = loop.call_later(min(self.record.lease / 3, self.keeper.ttl), turned_slow)
         try:

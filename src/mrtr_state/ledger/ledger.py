@@ -22,7 +22,7 @@ from .records import Known, Presumed, Record, Records, Seen, open_version
 from .waiting import Waiting
 
 _SPENT_TICKETS = 32  # An older opaque token is invalid, not `already_answered`.
-_LOOKS = 100  # Each follows another request's write or poll. Past them, the answer is `in_progress`.
+LOOKS = 100  # Each follows another request's write or poll. Past them, the answer is `in_progress`.
 _DOUBTS = {"unreadable": "it is unreadable", "dead": "its leg stopped without a reply"}
 
 
@@ -50,8 +50,8 @@ class Ledger:
         self, records: Records, issuer: Issuer, clock: Clock, ttl: float, lease: float, wait: float, rate: Rate | None
     ) -> None:
         self.records, self.background, self._rate = records, Background(), rate
-        self._keeper, self._waiting = Keeper(records, self.background, ttl), Waiting(records, self.background)
-        self._issuer, self._clock, self._ttl, self._lease, self._wait = issuer, clock, ttl, lease, wait
+        self.keeper, self.waiting = Keeper(records, self.background, ttl), Waiting(records, self.background)
+        self._issuer, self.clock, self.ttl, self.lease, self.wait = issuer, clock, ttl, lease, wait
 
     async def resolve(self, token: Token | Pointer, binding: Binding) -> tuple[Token, Known]:
         """The whole token, and what is known of its record without another trip."""
@@ -107,8 +107,8 @@ class Ledger:
         flow, known = attempt.flow, attempt.known
         if known is None and attempt.token:
             known = await self.records.read(flow)
-        deadline = asyncio.get_running_loop().time() + self._wait
-        for _ in range(_LOOKS):
+        deadline = asyncio.get_running_loop().time() + self.wait
+        for _ in range(LOOKS):
             expired = self._expired(attempt.token)
             move = decide(attempt, known, expired=expired)
             match move, known:
@@ -121,7 +121,7 @@ class Ledger:
                     if (found := await self.records.swap(flow, version, version, record, claim=True)) is True:
                         return reply
                 case Move.WAIT, Seen() as seen:
-                    found = await self._waiting.change(flow, seen, deadline)
+                    found = await self.waiting.change(flow, seen, deadline)
                 case Move.REPLAY, Seen(_, Record(reply=bytes(kept))):
                     return dict(jsontext.loads(kept))
                 case _:
@@ -143,20 +143,21 @@ class Ledger:
 
     def _start(self, attempt: Attempt, known: Known, *, taken_over: bool) -> Start:
         before = known.record if known else None
-        record = Record("running", attempt.binding, attempt.retain, lease=self._lease)
+        record = Record("running", attempt.binding, attempt.retain, lease=self.lease)
         continuation, answers = None, attempt.answers
         if before and taken_over:  # It runs what the dead worker ran, whichever request found it dead.
             assert before.answers and before.continuation
-            record = replace(before, lease=self._lease)
+            record = replace(before, lease=self.lease)
             continuation, answers = before.continuation.after(Effect.BEGUN), json.loads(before.answers)
         elif before and attempt.token:
-            continuation = attempt.token.continuation
+            continuation = before.continuation or attempt.token.continuation
+            assert continuation
             spent = (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
             record = replace(record, expires=attempt.token.expires, spent=spent, answered=attempt.answered)
         continuation = continuation or Continuation(os.urandom(16), harmless=True)
         if attempt.may_rerun:
             record = replace(record, continuation=continuation, answers=json.dumps(answers).encode())
-        return Start(continuation, answers, Claim(self._keeper, attempt.flow, known, record), taken_over)
+        return Start(continuation, answers, Claim(self.keeper, attempt.flow, known, record), taken_over)
 
     async def _close(self, claim: Claim, start: Start, ending: Ending) -> Ending:
         """The only place where a claim ends."""
@@ -189,15 +190,15 @@ class Ledger:
         raise unknown(claim.flow, "its worker lost the claim")
 
     def _with_token(self, flow: bytes, record: Record, reply: Json) -> tuple[Record, Json]:
-        record = replace(record, expires=milliseconds(self._clock() + self._ttl))
+        record = replace(record, expires=milliseconds(self.clock() + self.ttl))
         reply = outcomes.with_state(reply, self._issuer.issue(record.token(flow, record.ticket)))
         # The record keeps only what a later request can need.
         kept_reply = jsontext.dumps(reply) if record.retain or record.spent else None
-        continuation = record.continuation if record.retain or self._issuer.opaque else None
+        continuation = record.continuation if record.retain or self._issuer.points_to(record.continuation) else None
         return replace(record, reply=kept_reply, continuation=continuation), reply
 
     def _expired(self, token: Token | None) -> bool:
-        return token is not None and milliseconds(self._clock()) >= token.expires
+        return token is not None and milliseconds(self.clock()) >= token.expires
 
 
 def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Exception:
@@ -205,6 +206,8 @@ def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Excepti
         return InvalidState("expired" if expired else "no record")
     if move is Move.UNKNOWN:
         return unknown(flow, _DOUBTS.get(standing(known), "the store may have rolled it back"))
+    if move is Move.REPLAY and standing(known).startswith("freed"):
+        return Refused("declined", "It had no effect, and its reply could not be kept.")
     if move is Move.REPLAY:
         return Refused("already_done")
     return Refused("key_conflict" if move is Move.CONFLICT else "already_answered")

@@ -1,6 +1,6 @@
 """MCP's words and this library's outcomes."""
 
-from .call import ASKING_METHODS, KEY_ARGUMENT, MODERN, Call, Handler, is_modern
+from .call import ASKING_METHODS, KEY_ARGUMENT, MODERN, Call, Handler, hint, is_modern
 from .effect import Effect
 from .errors import (
     CannotAsk,

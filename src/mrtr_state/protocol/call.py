@@ -41,11 +41,21 @@ class Call:
         if fields["arguments"] is None:
             fields["arguments"] = {}
 
+    @property
+    def destructive(self) -> bool:
+        """By the tool's annotations. As the specification says, a tool is destructive unless they deny it."""
+        return hint(self, "readOnlyHint") is not True and hint(self, "destructiveHint") is not False
+
     def __repr__(self) -> str:
         return f"<Call {self.method!r}>"
 
 
 Handler = Callable[[Call], Awaitable[dict[str, Any]]]
+
+
+def hint(call: Call, name: str) -> object:
+    annotations = (call.tool or {}).get("annotations")
+    return annotations.get(name) if isinstance(annotations, Mapping) else None
 
 
 def is_modern(call: Call) -> bool:

@@ -15,6 +15,8 @@ Reason = Literal[
     "store_unavailable",
     "too_large",
     "rate_limited",
+    "repeated",
+    "needs_confirmation",
 ]
 DeclineReason = Literal["decline", "cancel", "cannot_ask", "no_options", "gave_up"]
 
@@ -35,6 +37,9 @@ SENTENCES: dict[Reason, str] = {
     "store_unavailable": "The server cannot reach its records, so it did not act on this request. It is safe to send "
     "the same request again.",
     "too_large": "The call is past a size limit. Try again with less data.",
+    "repeated": "This call did not run, because the same call came before it. Do not send it again unless "
+    "the user asks.",
+    "needs_confirmation": "This call has not run: it needs a yes to the question below.",
     "rate_limited": "This caller has started too many calls, so this one was not taken on. Wait a minute, then "
     "try again.",
 }
@@ -70,6 +75,9 @@ class Declined(Exception):
 
 class NoEffect(Exception):
     """Raise this to fail having done nothing, which frees the idempotency key. The caller sees the message."""
+
+    inner = False
+    """Set once it has left a `Guard.once`. It speaks of that action, and not of whatever ran around it."""
 
 
 class Refused(Exception):

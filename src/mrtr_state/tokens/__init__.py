@@ -2,6 +2,6 @@
 
 from .binding import Binding, Clock, bind, decode_state, encode_state, milliseconds, pack, text_digest
 from .canonical import digest, too_deep
-from .issuer import FLOW_BYTES, TICKET_BYTES, Continuation, Issuer, Pointer, Token
+from .issuer import CODE, FLOW_BYTES, GATE, TICKET_BYTES, Continuation, Issuer, Pointer, Token
 from .keys import KeyRing, Keys
 from .sealer import Sealer

@@ -14,6 +14,7 @@ from .spelling import from_base64, to_base64
 
 FLOW_BYTES = 32
 TICKET_BYTES = 16
+GATE, CODE = b"\xff", b"\xff\x01"  # How the gate's states begin. No text does, so no handler can be given one.
 _PURPOSE = b"mrtr-state token"
 
 
@@ -36,6 +37,16 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     @property
     def effect(self) -> Effect:
         return Effect.BEGUN if self.begun else Effect.NONE if self.harmless else Effect.UNSEEN
+
+    @property
+    def is_gates(self) -> bool:
+        """Whether its question is the gate's, and not the handler's."""
+        return self.state is not None and self.state.startswith(GATE)
+
+    @property
+    def is_code(self) -> bool:
+        """Whether a model will copy its token, which must then be short."""
+        return self.state is not None and self.state.startswith(CODE)
 
     def after(self, effect: Effect) -> "Continuation":
         return msgspec.structs.replace(self, harmless=effect is Effect.NONE, begun=effect is Effect.BEGUN)
@@ -65,8 +76,12 @@ class Issuer:
     def __init__(self, ring: KeyRing, *, opaque: bool) -> None:
         self.opaque, self._ring = opaque, ring
 
+    def points_to(self, continuation: Continuation | None) -> bool:
+        """Whether its token is opaque, so that the record must keep it."""
+        return self.opaque or (continuation is not None and continuation.is_code)
+
     def issue(self, token: Token) -> str:
-        if self.opaque and token.flow:
+        if token.flow and self.points_to(token.continuation):
             return to_base64(KEYLESS_HEADER + token.flow + token.ticket)
         return to_base64(self._ring.encrypt(_PURPOSE, pack(token)))
 

@@ -31,6 +31,8 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
         (lax,) = compiled({keyword: rule for keyword, rule in schema.items() if keyword != "required"})
         refused = {str(error.instance_path[0]) for error in lax.iter_errors(blanks) if error.instance_path}
         for name, value in blanks.items():
+            if value == [] and isinstance(fields[name], Mapping) and fields[name].get("default"):
+                continue  # Whoever unticks every option does not mean the default.
             if name in refused or (name in rules and not _passes(rules[name], {name: value})):
                 del values[name]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .http import RESPONSE_BYTES
+from ..jsonrpc import RESPONSE_BYTES
 
 PING = b": ping\n\n"
 

@@ -9,17 +9,16 @@ from ...guard.turn import current
 from ...ledger.background import Background
 from ...protocol import Json, NotRun, Refused, jsontext, outcomes
 from ...telemetry import log
+from ..jsonrpc import RESPONSE_BYTES, envelope, from_server, reply_in
 from ..params import read_headers
 from .events import PING, Broken, EventReader, event
 from .http import (
-    RESPONSE_BYTES,
     App,
     Headers,
     Message,
     Receive,
     Scope,
     TurnedAway,
-    envelope,
     media_type,
     with_body,
     without,
@@ -136,7 +135,7 @@ class Exchange:
                 self._settle(self._read_body())
             return None
         for data in self._events.feed(chunk):
-            message = _message(data or b"")
+            message = from_server(data or b"")
             if reply := self._reply_in(message):
                 return self._settle(reply)
             if "method" in message and "id" in message:
@@ -149,7 +148,7 @@ class Exchange:
                 await self._relay(self.headers, PING if data is None else event(data))
 
     def _read_body(self) -> Json | Exception:
-        reply = self._reply_in(_message(bytes(self._body)))
+        reply = self._reply_in(from_server(bytes(self._body)))
         rejected = self.status == 400 and reply.get("error", {}).get("code") in _REJECTIONS
         turned_away = self.status in _NEVER_RAN and ("result" not in reply or self.status in (401, 403))
         if rejected or turned_away or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
@@ -157,20 +156,4 @@ class Exchange:
         return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
 
     def _reply_in(self, message: Json) -> Json:
-        """Empty unless `message` is a well-formed response to the request."""
-        match message:
-            case {"method": _} | {"result": _, "error": dict()}:
-                return {}
-            case {"id": id, "result": dict(result)} if id == self._id:
-                return {"result": result}
-            case {"id": id, "error": {"code": int(), "message": str()} as error} if id == self._id:
-                return {"error": error}
-        return {}
-
-
-def _message(data: bytes) -> Json:
-    try:
-        message = jsontext.loads(data)
-    except (ValueError, RecursionError):
-        return {}
-    return message if isinstance(message, dict) else {}
+        return reply_in(message) if message.get("id") == self._id else {}

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from ...protocol import Json, NotRun, jsontext, outcomes
-from ...protocol.limits import MIB
+from ...protocol import NotRun, outcomes
+from ..jsonrpc import INVALID_REQUEST, REQUEST_BYTES, envelope
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -12,10 +12,6 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
-
-REQUEST_BYTES = 16 * MIB
-RESPONSE_BYTES = 32 * MIB  # of a JSON body, or of one event
-INVALID_REQUEST = -32600
 
 _FRAMING = (b"content-length", b"content-type", b"transfer-encoding")
 
@@ -32,10 +28,6 @@ class TurnedAway(NotRun):
         headers.append((b"content-length", b"%d" % len(self.body)))
         await send({"type": "http.response.start", "status": self.status, "headers": headers})
         await send({"type": "http.response.body", "body": self.body})
-
-
-def envelope(id: object, reply: Json) -> bytes:
-    return jsontext.dumps({"jsonrpc": "2.0", "id": id, **reply})
 
 
 def json_response(status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = ()) -> TurnedAway:

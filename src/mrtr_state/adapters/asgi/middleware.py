@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any
 
 from ...guard.guard import Guard, doors_of
-from ...guard.host import Host
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import ASKING_METHODS, Call, Json, jsontext, outcomes
+from ...protocol import ASKING_METHODS, Call, Json, Refused, jsontext, outcomes
 from ...telemetry import log
+from ..catalog import Catalog
+from ..jsonrpc import REQUEST_BYTES
 from ..params import read_call, read_headers, write_params
 from . import parsing
-from .catalog import Catalog
 from .exchange import Exchange
 from .http import (
-    REQUEST_BYTES,
     App,
     Message,
     Receive,
@@ -31,6 +29,7 @@ from .http import (
 )
 from .origins import Origins, readable_from
 from .responder import Responder
+from .upstream import Upstream
 
 
 class GuardMiddleware:
@@ -65,7 +64,7 @@ class GuardMiddleware:
         self._origins = Origins(allowed_hosts, allowed_origins)
         self._background = Background()
         self._claimed: dict[tuple[str | None, object], Exchange] = {}  # by session and request id
-        self._catalog = Catalog(app, self._background)
+        self._catalog = Catalog(self._background)
         self._will_drain = False
         doors.serving_http()
 
@@ -136,6 +135,8 @@ class GuardMiddleware:
                 if exchange := self._claimed.get((headers.get("mcp-session-id"), id)):
                     await exchange.cancel_questions()
                     raise TurnedAway(202, [], b"")
+        if message.get("method") == "tools/list" and "id" in message and self._entrance.amends_tools:
+            return await self._list_tools(scope, receive, send, message, Call("tools/list", "", {}, headers=headers))
         if message.get("method") not in ASKING_METHODS:
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
@@ -162,7 +163,8 @@ class GuardMiddleware:
         return headers[self._header].strip()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
-        if self._entrance.wants_names and (names := await self._catalog.names(scope, call)) is not None:
+        upstream = Upstream(self._app, self._background, self._catalog, scope, call, message["id"])
+        if self._entrance.wants_names and (names := await upstream.names()) is not None:
             self._entrance.compare_names(names)
         if not self._will_drain:
             self._will_drain = True
@@ -186,17 +188,17 @@ class GuardMiddleware:
                 self._claimed.pop(name, None)
 
         try:
-            reply = await self._entrance.serve(call, handler, _Upstream(self._catalog, scope, message["id"]))
+            reply = await self._entrance.serve(call, handler, upstream)
         except asyncio.CancelledError:
             responder.close()
             raise
-        status = exchange.status if "error" in reply and 400 <= exchange.status < 500 else 200
-        await responder.finish(reply, status, without(exchange.headers, (b"content-encoding",)))
+        await responder.finish(reply, exchange.status, exchange.headers)
 
-
-class _Upstream(Host):
-    def __init__(self, catalog: Catalog, scope: Scope, id: object) -> None:
-        self._catalog, self._scope, self._id = catalog, scope, id
-
-    async def tool(self, call: Call) -> Mapping[str, Any] | None:
-        return await self._catalog.tool(self._scope, call, self._id)
+    async def _list_tools(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
+        responder = Responder(send, message["id"])
+        exchange = Exchange(self._app, self._background, responder.relay)
+        try:
+            reply = self._entrance.amended(call, await exchange.request(scope, message, receive))
+        except Refused as broken:
+            reply = outcomes.error(outcomes.INTERNAL_ERROR, broken.detail)
+        await responder.finish(reply, exchange.status, exchange.headers)

@@ -3,8 +3,9 @@
 import asyncio
 
 from ...protocol import Json, outcomes
+from ..jsonrpc import envelope
 from .events import event
-from .http import Headers, Message, Send, envelope, json_response, without
+from .http import Headers, Message, Send, json_response, without
 
 _PATIENCE = 10  # seconds. A client that stops reading must not stop a claimed leg.
 
@@ -22,14 +23,16 @@ class Responder:
         await self._try({"type": "http.response.body", "body": data, "more_body": True})
 
     async def finish(self, reply: Json, status: int, headers: Headers) -> None:
+        """`status` and `headers` are the app's, if it was reached."""
         body = envelope(self._id, reply)
         if self._streaming:
             self.claimed = False  # The leg is over, so a slow reader holds up nothing.
             await self._try({"type": "http.response.body", "body": event(body)})
             return
+        status = status if "error" in reply and 400 <= status < 500 else 200
         if reply.get("error", {}).get("code") == outcomes.MISSING_CAPABILITY:
             status = 400
-        await json_response(status, body, headers).send(self._send)
+        await json_response(status, body, without(headers, (b"content-encoding",))).send(self._send)
 
     def close(self) -> None:
         self._gone = True

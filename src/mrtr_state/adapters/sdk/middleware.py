@@ -85,6 +85,9 @@ class Middleware:
         return self.guard
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        if ctx.method == "tools/list" and self.entrance.amends_tools:
+            listing = Call(ctx.method, "", {}, protocol_version=ctx.protocol_version)
+            return dict(self.entrance.amended(listing, {"result": _wire(await call_next(ctx))})["result"])
         if ctx.method not in ASKING_METHODS or ctx.request_id is None:
             return await call_next(ctx)
         fields: Json = {"protocol_version": ctx.protocol_version}

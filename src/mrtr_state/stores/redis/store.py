@@ -131,6 +131,8 @@ class RedisStore:
                 if reply == 1:
                     raise StoreError("Redis changed its role during a write.")
                 raise exceptions.TryAgainError
+            if isinstance(reply, list):  # Its doubt may come from an id that the script was not told.
+                raise exceptions.TryAgainError
         if reply == 1 and replicas and checks[-1] < replicas:
             raise StoreError(f"Only {checks[-1]} of {replicas} Redis replicas confirmed a write.")
         return reply

@@ -3,21 +3,31 @@
 import argparse
 import asyncio
 import logging
-import re
 import secrets
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
-from .guard.guard import Guard, doors_of
-from .ledger import operator
-from .protocol import Refused
+from . import records, serving
 
 _ENVIRONMENT = "Keys and store come from MRTR_STATE_KEYS and MRTR_STATE_STORE."
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, since a host shows little of a server's stderr."""
+        if "unrecognized" in message:
+            message += ". Each option and each value is an argument of its own, and a server's command follows --"
+        self.exit(2, f"{self.prog}: {message}. See --help.\n")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    at = words.index("--") if words[:1] == ["wrap"] and "--" in words else len(words)
+    options = _parser().parse_args(words[:at])
+    if words[:1] == ["wrap"]:
+        options.command = words[at + 1 :]
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(name)s: %(message)s")
     try:
         options.run(options)
@@ -26,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mrtr-state", description="Safe questions for MCP servers.")
+    parser = _Parser(prog="mrtr-state", description="Safe questions for MCP servers.")
     parser.add_argument("--version", action="version", version=f"mrtr-state {version('mrtr-state')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -35,54 +45,24 @@ def _parser() -> argparse.ArgumentParser:
 
     free = commands.add_parser("free", help="forget a stuck record, so that its key runs again", epilog=_ENVIRONMENT)
     free.add_argument("record", help="the id that the outcome_unknown message and the log give")
-    free.set_defaults(run=lambda options: asyncio.run(_free(options.record)))
+    free.set_defaults(run=lambda options: asyncio.run(records.free(options.record)))
+
+    usage = "mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]"
+    wrap = commands.add_parser("wrap", help="guard a stdio server in any language", usage=usage, epilog=_ENVIRONMENT)
+    wrap.set_defaults(run=serving.wrap)
+    serving.add_guard_options(wrap)
 
     proxy = commands.add_parser("proxy", help="guard a Streamable HTTP server in any language", epilog=_ENVIRONMENT)
-    proxy.set_defaults(run=_proxy)
+    proxy.set_defaults(run=serving.proxy, parser=proxy)
     proxy.add_argument("upstream", metavar="UPSTREAM_URL", help="its MCP endpoint; the proxy serves at the same path")
-    proxy.add_argument("--audience", required=True, metavar="NAME", help="this service's name, the same on all workers")
-    identity = proxy.add_mutually_exclusive_group(required=True)
+    serving.add_guard_options(proxy)
+    identity = proxy.add_mutually_exclusive_group()
     identity.add_argument("--principal-header", metavar="NAME", help="the header in which a gateway names the user")
     identity.add_argument("--anonymous", action="store_true", help="callers have no identity")
     add = proxy.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8080, metavar="N", help="default: %(default)s")
-    add("--backend", type=str.lower, choices=("sealed", "opaque"), default="sealed", help="default: %(default)s")
-    add("--ttl", type=float, default=600, metavar="S", help="how long a question stays open (default: %(default)s)")
-    add("--lease", type=float, default=30, metavar="S", help="silence that means a crash (default: %(default)s)")
     add("--keep-alive", type=float, default=650, metavar="S", help="idle time of a connection (default: %(default)s)")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a Host to accept; may be repeated")
     add("--allow-origin", action="append", default=[], metavar="URL", help="an Origin to accept; may be repeated")
     return parser
-
-
-def _proxy(options: argparse.Namespace) -> None:
-    from .adapters.proxy.server import serve
-
-    serve(
-        options.upstream,
-        Guard.from_env(audience=options.audience, backend=options.backend, ttl=options.ttl, lease=options.lease),
-        host=options.host,
-        port=options.port,
-        keep_alive=options.keep_alive,
-        principal_header=options.principal_header,
-        anonymous=options.anonymous,
-        allowed_hosts=options.allow_host,
-        allowed_origins=options.allow_origin,
-    )
-
-
-async def _free(text: str) -> None:
-    if not re.fullmatch("[0-9a-fA-F]{64}", text := text.strip().rstrip(".")):
-        raise ValueError("A record's id is 64 hex digits. The outcome_unknown message and the log give it.")
-    guard = Guard.from_env()
-    config = doors_of(guard).config
-    if not (config.ledger and config.shared):
-        raise ValueError("Set MRTR_STATE_KEYS and MRTR_STATE_STORE as the workers have them.")
-    try:
-        await operator.free(config.ledger.records, bytes.fromhex(text))
-    except Refused:
-        raise ValueError("The store cannot be reached.") from None
-    finally:
-        await guard.aclose()
-    print("Freed. The next call with its key will run.")

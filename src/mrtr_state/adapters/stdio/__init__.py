@@ -1,0 +1,1 @@
+"""The guard between a host and a stdio server in any language."""

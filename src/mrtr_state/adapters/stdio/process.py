@@ -1,0 +1,112 @@
+"""The life of `wrap` and of the server that it starts."""
+
+import asyncio
+import contextlib
+import os
+import pwd
+import selectors
+import signal
+import socket
+import subprocess
+from collections.abc import Awaitable, Sequence
+from pathlib import Path
+
+from ...guard.entrance import Entrance
+from ...guard.guard import Guard, doors_of
+from ..jsonrpc import REQUEST_BYTES, RESPONSE_BYTES
+from .peer import Peer
+from .relay import Relay
+
+_SECRETS = ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")
+_PATIENCE = 1.0  # seconds for each stage of a shutdown. Hosts wait about two before they send a signal.
+
+
+def take_stdout() -> int:
+    """From here on, whatever prints goes to stderr. Returns the descriptor that leads to the host."""
+    protocol = os.dup(1)
+    os.dup2(2, 1)
+    return protocol
+
+
+def wrap(command: Sequence[str], guard: Guard, stdout: int) -> int:
+    """Returns the status to exit with."""
+    entrance = doors_of(guard).own()
+    env = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    (server_in, to_server), (from_server, server_out) = os.pipe(), os.pipe()
+    try:
+        process = subprocess.Popen(command, stdin=server_in, stdout=server_out, env=env)
+    except OSError as error:
+        fix = "Give each word of the command as an argument of its own." if " " in command[0] else "Give its full path."
+        raise ValueError(f"{command[0]!r} cannot be started: {error.strerror}. {fix}") from None
+    os.close(server_in)
+    os.close(server_out)
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner:
+        return runner.run(_run(entrance, guard, process, (0, stdout), (from_server, to_server)))
+
+
+async def _run(
+    entrance: Entrance,
+    guard: Guard,
+    process: subprocess.Popen[bytes],
+    host_ends: tuple[int, int],
+    ends: tuple[int, int],
+) -> int:
+    host, server = Peer(*host_ends, REQUEST_BYTES), Peer(*ends, RESPONSE_BYTES)
+    relay, loop, signalled = Relay(entrance, host, server, _principal()), asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, signalled.set)
+    exited = loop.run_in_executor(None, process.wait)
+    await _first(None, host.ended.wait(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
+
+    died = exited.done() or server.ended.is_set()
+    family = _family(process.pid)
+    host.end()
+    if not died:
+        await _first(_PATIENCE, _calls_over(relay), signalled.wait())
+        if relay.has_claims:
+            await _first(None, guard.aclose(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
+        await _first(_PATIENCE, server.flushed.wait())
+    server.close_output()
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        await _first(_PATIENCE, asyncio.gather(asyncio.shield(exited), server.ended.wait()))
+        if exited.done() and server.ended.is_set():
+            break
+        for pid in (*([] if exited.done() else [process.pid]), *family):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+    server.end()
+    await _first(5, _calls_over(relay))
+    await _first(5, guard.aclose())
+    await _first(5, host.flushed.wait())
+    status = await exited
+    return status if status >= 0 else 128 - status if died else 0
+
+
+async def _first(seconds: float | None, *events: Awaitable[object]) -> None:
+    waits = [asyncio.ensure_future(each) for each in events]
+    await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    for each in waits:
+        each.cancel()
+    await asyncio.gather(*waits, return_exceptions=True)
+
+
+async def _calls_over(relay: Relay) -> None:
+    if relay.calls:
+        await asyncio.wait(relay.calls.values())
+
+
+def _family(pid: int) -> list[int]:
+    """Its descendants, where /proc tells. A launcher such as npx does not pass every signal on."""
+    children: list[int] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return [each for child in children for each in (child, *_family(child))]
+
+
+def _principal() -> str:
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # as in many containers
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"

@@ -1,0 +1,35 @@
+"""The gate's questions. Arguments are a stranger's text, which must neither forge nor hide a part of one."""
+
+import json
+
+from ..protocol import Call
+from .window import Earlier
+
+_CHARACTERS = 500  # of one value
+_ARGUMENTS = 40
+_INVISIBLE = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0")  # Unicode counts these as printable.
+
+
+def default_question(call: Call) -> str:
+    declared = ((call.tool or {}).get("inputSchema") or {}).get("properties") or {}
+    names = sorted(call.arguments, key=lambda name: name not in declared)  # Made-up ones cannot push these out.
+    lines = [f"{_shown(name)}: {_shown(call.arguments[name])}" for name in names[:_ARGUMENTS]]
+    lines += [f"[{len(names) - _ARGUMENTS} more arguments are not shown]"] if len(names) > _ARGUMENTS else []
+    return "\n".join([f"Run the tool {_shown(call.name)}{' with these arguments' * bool(lines)}?", *lines])
+
+
+def repeat_notice(earlier: Earlier) -> str:
+    seconds = round(earlier.seconds_ago)
+    ago = f"{seconds} second{'s' * (seconds != 1)} ago"
+    if earlier.succeeded:
+        return f"The same call already ran {ago}."
+    return f"The same call failed or was cut off {ago}, and may have run."
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    shown = "".join(
+        each if each.isprintable() and each not in _INVISIBLE else json.dumps(each)[1:-1].replace("\x7f", "\\u007f")
+        for each in text[:_CHARACTERS]
+    )
+    return shown if len(text) <= _CHARACTERS else f"{shown} [cut: {len(text) - _CHARACTERS} more characters]"

@@ -1,0 +1,156 @@
+"""The same call again, with no key."""
+
+import asyncio
+
+import pytest
+
+from mrtr_state import NoEffect, Policy
+from tests.desk import CINDER, nested, says
+from tests.gate.calls import MUTE, NO, YES, code_of, message
+
+
+@pytest.fixture(autouse=True)
+def window(desk):
+    desk.configure(policy=Policy(repeat_window=60))
+
+
+async def test_a_repeat_is_asked_and_a_no_brings_the_earlier_reply(desk):
+    await desk.leg(rounds=0)
+    await asyncio.sleep(12)
+    asked = await desk.leg(rounds=0, on=desk.b)
+    refused = await desk.leg(asked.token, NO, rounds=0)
+    assert message(asked).startswith("The same call already ran 12 seconds ago.")
+    assert (refused.reason, refused.result["isError"], refused.result["content"][-1]["text"]) == (
+        "repeated",
+        True,
+        "effect 0",
+    )
+    assert len(desk.effects) == 1
+
+
+async def test_a_yes_runs_it_once_more_and_opens_a_new_window(desk):
+    await desk.leg(rounds=0)
+    await asyncio.sleep(50)
+    token = await desk.token(rounds=0)
+    assert [(await desk.leg(token, YES, rounds=0)).text for _ in range(2)] == ["effect 1"] * 2
+    await asyncio.sleep(50)
+    assert await desk.token(rounds=0)
+    await asyncio.sleep(11)
+    assert (await desk.leg(rounds=0)).text == "effect 2"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"more": 1}, {"idempotency_key": "k"}, {"call": {"principal": "bob"}}]
+    + [{"call": {"tool": {"annotations": {hint: True}}}} for hint in ("readOnlyHint", "idempotentHint")],
+)
+async def test_what_is_no_repeat_runs(desk, other):
+    assert [(await desk.leg(rounds=0, **each)).text for each in ({}, other)] == ["effect 0", "effect 1"]
+
+
+async def test_of_many_at_once_one_runs_and_the_others_wait_for_it(desk):
+    replies = await asyncio.gather(*(desk.leg(rounds=0, seconds=15, on=on) for on in [desk.a, desk.b] * 10))
+    assert (len(desk.effects), sum("already ran" in message(reply) for reply in replies if reply.token)) == (1, 19)
+
+
+async def test_a_call_that_only_the_window_guards_has_no_limit_of_time(desk):
+    first = asyncio.create_task(desk.leg(rounds=0, seconds=2000))
+    await asyncio.sleep(1500)
+    assert ((await desk.leg(rounds=0, seconds=2000)).reason, (await first).text) == ("in_progress", "effect 0")
+
+
+@pytest.mark.parametrize("confirm", [False, True])
+@pytest.mark.parametrize("pause", [0, 100])
+async def test_of_two_open_dialogs_the_second_yes_is_asked_as_a_repeat(desk, confirm, pause):
+    await desk.leg(rounds=0)
+    desk.configure(policy=Policy(repeat_window=60, confirm=confirm and (lambda call: "Pay?")))
+    one, two = await desk.leg(rounds=0), await desk.leg(rounds=0)
+    assert (await desk.leg(one.token, YES, rounds=0)).text == "effect 1"
+    await asyncio.sleep(pause)
+    again = await desk.leg(two.token, YES, rounds=0)
+    assert ("already ran" in message(again), message(again).endswith("Pay?"), len(desk.effects)) == (True, confirm, 2)
+    assert (await desk.leg(again.token, YES, rounds=0)).text == "effect 2"
+
+
+async def test_two_first_confirmations_of_one_call_run_it_once(desk):
+    desk.configure(policy=Policy(repeat_window=60, confirm=True))
+    tokens = [await desk.token(rounds=0) for _ in range(2)]
+    await asyncio.gather(*(desk.leg(token, YES, rounds=0) for token in tokens))
+    assert (len(desk.effects), (await desk.leg(rounds=0, call=MUTE)).reason) == (1, "declined")
+
+
+@pytest.mark.parametrize("fate", ["error", "exception", "cancelled", "died"])
+async def test_after_a_call_that_did_not_end_well_it_may_have_run(desk, fate):
+    async def fails(call):
+        if fate == "exception":
+            raise KeyError
+        return says("It broke.", isError=True)
+
+    if fate == "died":
+        await desk.crash(rounds=0, seconds=9)
+        await asyncio.sleep(80)  # Its lease is 30.
+    else:
+        leg = desk.leg(rounds=0, seconds=9, handler=None if fate == "cancelled" else fails)
+        await asyncio.gather(asyncio.wait_for(leg, 1), return_exceptions=True)
+    assert "may have run" in message(await desk.leg(rounds=0, seconds=9))
+    await asyncio.sleep(60)
+    assert (await desk.leg(rounds=0, seconds=9)).text.startswith("effect")
+
+
+async def test_a_call_without_effect_leaves_the_window_as_it_was(desk):
+    async def nothing(call):
+        raise NoEffect
+
+    await desk.leg(rounds=0, handler=nothing)
+    assert (await desk.leg(rounds=0)).text == "effect 0"
+    await asyncio.sleep(30)
+    await desk.leg(await desk.token(rounds=0), YES, rounds=0, handler=nothing)
+    assert "ran 30 seconds ago" in message(await desk.leg(rounds=0))
+
+
+async def test_a_flow_that_asks_counts_from_the_leg_that_ends_it(desk):
+    first, second = await desk.leg(), await desk.leg()
+    await desk.leg(second.token, CINDER)
+    assert [list(reply.questions) for reply in (first, second, await desk.leg())] == [["room"], ["room"], ["confirm"]]
+
+
+async def test_a_repeat_is_relayed_with_the_earlier_reply(desk):
+    await desk.leg(rounds=0, call=MUTE)
+    one, two = await desk.leg(rounds=0, call=MUTE), await desk.leg(rounds=0, call=MUTE)
+    assert (one.reason, one.result["content"][-1]["text"]) == ("needs_confirmation", "effect 0")
+    assert (await desk.leg(rounds=0, call=MUTE, confirmation_code=code_of(one))).text == "effect 1"
+    again = await desk.leg(rounds=0, call=MUTE, confirmation_code=code_of(two))
+    assert (again.reason, code_of(again) != code_of(two), len(desk.effects)) == ("needs_confirmation", True, 2)
+
+
+@pytest.mark.parametrize("reply", ["anonymous", "huge"])
+async def test_an_anonymous_http_caller_never_gets_the_earlier_reply_and_a_huge_one_is_not_kept(desk, reply):
+    async def handler(call):
+        return says("SECRET" * (1 if reply == "anonymous" else 200_000))
+
+    call = MUTE | ({"principal": None, "headers": {"host": "desk"}} if reply == "anonymous" else {})
+    await desk.leg(call=call, handler=handler)
+    again = await desk.leg(call=call, handler=handler)
+    assert ("already ran" in again.text, "SECRET" in str(again)) == (True, False)
+
+
+async def test_the_window_is_skipped_for_credentials_without_a_principal(desk, caplog):
+    for _ in range(2):
+        await desk.leg(rounds=0, call={"principal": None, "headers": {"cookie": "a"}})
+    assert (len(desk.effects), "window is skipped" in caplog.text) == (2, True)
+
+
+async def test_in_doubt_the_window_refuses(desk):
+    assert (await desk.leg(deep=nested(200))).reason == "too_large"
+    desk.a.link.faults[:] = ["lost reply"]
+    assert ((await desk.leg(rounds=0)).reason, desk.calls) == ("store_unavailable", [])
+    assert (await desk.leg(rounds=0)).text == "effect 0"
+    assert "may have run" in message(await desk.leg(rounds=0, on=desk.worker(keys="33" * 32)))
+
+
+async def test_a_window_that_never_stops_changing_hands_is_in_progress(desk, monkeypatch):
+    async def always_loses(*args, **kwargs):
+        return None
+
+    monkeypatch.setattr(desk, "swap", always_loses)
+    assert ((await desk.leg(rounds=0)).reason, desk.calls) == ("in_progress", [])
