@@ -21,7 +21,7 @@ js: tests/js/node_modules examples/proxy/node_modules
 
 old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/git/ready
 
-bench: .venv/bench
+bench: .venv/bench tests/js/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/bench

@@ -4,11 +4,12 @@ import argparse
 import asyncio
 from functools import partial
 
-from . import flows, growth, once, tokens
+from . import flows, growth, once, tokens, wrap
 
 SECTIONS = {
     "tokens": tokens.run,
     "flows": flows.run,
+    "wrap": wrap.run,
     "once": once.run,
     "growth": growth.of_one_flow,
     "redis": partial(growth.of_the_store, "Redis"),

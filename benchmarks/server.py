@@ -6,7 +6,7 @@ import sys
 import uvicorn
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
-from mcp_types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult
+from mcp_types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult, ToolAnnotations
 
 from examples.rig.serving import port
 from mrtr_state import Guard, protect
@@ -28,7 +28,7 @@ async def book(ctx: Context, date: str, attendees: int) -> str | InputRequiredRe
     return InputRequiredResult(input_requests={"room": question}, request_state="x" * 150)
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
 async def look(date: str, attendees: int) -> str:
     return "Free."
 
@@ -36,4 +36,7 @@ async def look(date: str, attendees: int) -> str:
 if __name__ == "__main__":
     if os.environ.get("MRTR_STATE_STORE"):
         protect(server, Guard.from_env(backend=sys.argv[1]))
-    uvicorn.run(server.streamable_http_app(), port=port() or 8000, log_level="warning", timeout_keep_alive=600)
+    if number := port():
+        uvicorn.run(server.streamable_http_app(), port=number, log_level="warning", timeout_keep_alive=600)
+    else:
+        server.run("stdio")

@@ -32,6 +32,10 @@ SEEDS = {
         [{"method": "roots/list"}, {"roots": [{"uri": "file:///a"}]}, None],
     ),
     "bodies": _texts(request("tools/call", _LEG, None)[0], {"jsonrpc": "2.0", "method": "ping", "id": 1}),
+    "lines": [
+        b'\x07{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}\r\n\n{"id":"b","result":{}}\n',
+        b'\x40{"result":{"text":"' + b"x" * 300 + b'"},"jsonrpc":"2.0","id":2}\n',
+    ],
     "streams": [
         b'\x05: hi\r\n\r\ndata: {"method":"notifications/progress"}\n\nid: 1\ndata: {"id":1,\ndata: "result":{}}\n\n',
         b'\x09data: {"id":1,"error":{"code":1,"message":"m","data":{"reason":"x"}}}\n\n',

@@ -1,6 +1,7 @@
 """Each target takes any bytes, and asserts a property. Any exception that escapes is a finding."""
 
 import asyncio
+import contextlib
 import json
 import logging
 from decimal import Decimal
@@ -10,8 +11,10 @@ import jsonschema_rs
 
 from examples.rig.wire import Json, Reply, accept, request
 from mrtr_state import Call, Guard, InvalidState, Refused, Sealer, validate_responses
+from mrtr_state.adapters import jsonrpc
 from mrtr_state.adapters.asgi import GuardMiddleware
 from mrtr_state.adapters.asgi.events import EventReader
+from mrtr_state.adapters.stdio.lines import LineReader, Unread
 from mrtr_state.protocol import jsontext
 from mrtr_state.stores import MemoryStore
 from mrtr_state.tokens.canonical import canonical
@@ -114,7 +117,8 @@ def answers(data: bytes) -> None:
     if clean:
         assert validate_responses({"q": question}, clean, input_schema=tool).answers == clean
     if question["method"] == "elicitation/create" and "content" in clean.get("q", ()):
-        schema = jsontext.dumps(question["params"]["requestedSchema"]).decode()
+        if "default" in (schema := jsontext.dumps(question["params"]["requestedSchema"]).decode()):
+            return  # A form takes back its own default, whatever its rules.
         assert jsonschema_rs.validator_for(schema, validate_formats=True, offline=True).is_valid(clean["q"]["content"])
 
 
@@ -169,4 +173,20 @@ def streams(data: bytes) -> None:
         assert Reply(last).token != "SECRET"
 
 
-TARGETS = {target.__name__: target for target in (tokens, records, arguments, answers, bodies, streams)}
+def lines(data: bytes) -> None:
+    """Chunking changes no line, and what `wrap` would forward is one line with one reading."""
+    size, data = sum(data[:1]) + 1, data[1:]
+    reader = LineReader(300)
+    read = [line for at in range(0, len(data), size) for line in reader.feed(data[at : at + size])]
+    assert read == list(LineReader(300).feed(data))
+    for line in read:
+        unread = line if isinstance(line, Unread) else Unread.of(line)
+        assert isinstance(unread.id, str | int | None) and unread.is_response in (True, False)
+        if isinstance(line, bytes):
+            jsonrpc.reply_in(jsonrpc.from_server(line))
+            with contextlib.suppress(jsonrpc.Malformed):
+                (forwarded,) = jsontext.dumps(message := jsonrpc.parse(line)).splitlines()
+                assert json.loads(forwarded) == message and unread.id in (None, message.get("id"))
+
+
+TARGETS = {target.__name__: target for target in (tokens, records, arguments, answers, bodies, streams, lines)}

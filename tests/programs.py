@@ -34,3 +34,10 @@ def node(folder="tests/js"):
 def python_with(name):
     """The Python of one of the environments in .tools."""
     return ROOT / f".tools/{name}/bin/python" if (ROOT / f".tools/{name}/ready").exists() else _missing(name)
+
+
+def reference_server(name):
+    """The command of one of the MCP project's own stdio servers."""
+    if name == "git":
+        return [str(python_with("git")), "-m", "mcp_server_git"]
+    return [str(node()), str(ROOT / f"tests/js/node_modules/@modelcontextprotocol/server-{name}/dist/index.js")]

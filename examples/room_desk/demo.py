@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from examples.rig.processes import python
 from examples.rig.wire import Wire
 
+from . import timeout
 from .scenes import SCENES
 
 COLUMNS = {"careless": "careless, bare SDK", "protected": "careless, protected", "straight": "@interactive"}
@@ -42,7 +43,7 @@ def main(interpreter: str = sys.executable) -> int:
             for module in COLUMNS
         }
         urls = {module: [worker.ready().url for worker in pair] for module, pair in workers.items()}
-        return 0 if asyncio.run(table(urls)) else 1
+        return 0 if asyncio.run(table(urls)) and asyncio.run(timeout.scene(interpreter)) else 1
 
 
 if __name__ == "__main__":

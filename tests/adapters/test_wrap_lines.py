@@ -189,9 +189,11 @@ async def test_a_yes_after_a_cancellation_does_nothing(start, options):
     question = await host.next()
     host.send(method="notifications/cancelled", params={"requestId": 1})
     host.send(id=question["id"], result=accept(n=1, confirm=True))
-    assert (await host.next())["params"] == {"requestId": question["id"]}
     await asyncio.sleep(0.2)
-    assert host.effects == []
+    host.call(2, "other")
+    while (await host.next()).get("id") != 2:
+        pass
+    assert host.effects == ["other"]
 
 
 async def test_a_host_that_refuses_the_question_gets_a_code_that_works(start):

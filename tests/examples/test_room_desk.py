@@ -18,6 +18,7 @@ def test_the_demo_shows_wrong_outcomes_in_the_bare_column_alone():
     rows = table.splitlines()[1 : len(SCENES) + 1]
     assert [row[58:].split("  ")[0] for row in rows] == [scene.right for scene in SCENES]
     assert any("(!)" in row[:58] for row in rows) and not any("(!)" in row[58:] for row in rows)
+    assert [row[34:58].strip() for row in table.splitlines()[-2:]] == ["2 lunches (!)", "1 lunch"]
 
 
 def test_the_demo_fails_if_a_protected_column_is_wrong(monkeypatch, capsys):

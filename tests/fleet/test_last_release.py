@@ -70,3 +70,14 @@ async def test_either_treats_the_others_crash_as_its_own(fleet, pair, wire, tag,
     finally:
         one.thaw()
         await leg
+
+
+@pytest.mark.parametrize("asked_again", [False, True])
+async def test_a_no_to_the_gate_runs_nothing_on_the_old_worker(fleet, wire, tag, asked_again):
+    old, new = (fleet.by_age[age].ready().url for age in ("old", "new"))
+    token = (await wire.call(new, "shred", {"tag": tag})).token
+    if asked_again:
+        token = (await wire.call(old, "shred", {"tag": tag}, token, {})).token or token
+    no = {"confirm": accept(confirm=False)}
+    assert "error" in await wire.call(old, "shred", {"tag": tag}, token, no)
+    assert ((await wire.call(new, "shred", {"tag": tag}, token, no)).reason, fleet.effects(tag)) == ("declined", [])

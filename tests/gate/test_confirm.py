@@ -107,7 +107,8 @@ async def test_a_client_that_cannot_be_asked_is_declined_unless_the_policy_relay
     assert ((await desk.leg(call=MUTE)).reason, desk.trips) == ("declined", 0)
     desk.configure(policy=Policy(confirm=True, relay=True))
     reply = await desk.leg(call=MUTE, rounds=0)
-    assert (reply.reason, len(code := code_of(reply)), code in reply.text, reply.token) == (
+    code = code_of(reply)
+    assert (reply.reason, len(code), code in reply.text, reply.token) == (
         "needs_confirmation",
         71,
         True,

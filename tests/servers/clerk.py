@@ -27,7 +27,14 @@ async def act(flow: Flow, tag: str, seconds: float = 0) -> str:
     return f"did {held} and {await flow.step('book', note, tag, 2, seconds)}, {os.urandom(4).hex()}"
 
 
+@server.tool()
+async def shred(tag: str) -> int:
+    return await note(tag, 0)
+
+
 def policy(call):
+    if call.name == "shred" and hasattr(Policy, "confirm"):
+        return Policy(confirm=True, relay=True)
     return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"))
 
 

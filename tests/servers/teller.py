@@ -139,8 +139,11 @@ if __name__ == "__main__":
     options = json.loads(os.environ.get("TELLER_GUARD", "{}"))
     retain = options.pop("retain", 600)
 
+    window, confirmed = options.pop("repeat-window", 0), options.pop("confirm", None)
+
     def policy(call):
-        return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"), retain=retain)
+        rerun = str(call.arguments.get("tag")).startswith("rerun")
+        return Policy(rerun_after_crash=rerun, retain=retain, repeat_window=window, confirm=call.name == confirmed)
 
     guard = Guard.from_env(audience="teller", policy=policy, **options)
     uvicorn.run(app(sys.argv[1], guard), port=port(), log_level="warning")
