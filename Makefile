@@ -3,10 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAST_RELEASE := 75db2dc
 
-.PHONY: demo test lint js old-sdks bench soak fuzz mutate
+.PHONY: demo refund test lint js old-sdks bench soak soak-recovery fuzz mutate
 
 demo: .venv/base
 	$(BIN)/python -m examples.room_desk.demo
+
+refund: .venv/base
+	$(BIN)/python -m examples.refund.demo
 
 test: .venv/test
 	$(BIN)/python -m pytest $(ARGS)
@@ -27,6 +30,9 @@ bench: .venv/bench tests/js/node_modules
 soak: .venv/bench
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+soak-recovery: .venv/bench
+	$(BIN)/python -m benchmarks.recovery $(ARGS)
+
 fuzz: .venv/fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
@@ -37,11 +43,11 @@ mutate: .venv/mutate
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q -e '.[mcp,proxy]'
+	$(BIN)/pip install -q -e '.[mcp,sql,proxy]'
 	@touch $@
 
 .venv/test .venv/bench .venv/fuzz .venv/chart .venv/mutate: .venv/%: .venv/base
-	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,proxy]' --group $*
+	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,postgres,sql,proxy]' --group $*
 	@touch $@
 
 %/node_modules: %/package-lock.json

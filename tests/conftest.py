@@ -9,6 +9,7 @@ from examples.rig import processes
 from examples.rig.wire import Wire
 from tests.desk import Desk, VirtualTime
 from tests.flow.player import Player
+from tests.postgres import Postgres
 from tests.programs import program
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -59,6 +60,12 @@ def redis_url(tmp_path_factory):
     """A server that tests share, and so must not disturb."""
     with processes.redis(tmp_path_factory.mktemp("redis"), program=program("redis-server")) as server:
         yield f"redis://127.0.0.1:{server.ready().port}"
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    with Postgres() as server:
+        yield server.ready().dsn
 
 
 @pytest.fixture

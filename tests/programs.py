@@ -1,5 +1,6 @@
 """Programs that some tests need. Without one a test is skipped, but in CI it fails."""
 
+import glob
 import os
 import shutil
 
@@ -11,6 +12,8 @@ _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
     "redis-cli": "apt install redis-server, or brew install redis",
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
+    "postgres": "apt install postgresql, micromamba install -c conda-forge postgresql, or brew install postgresql",
+    "pgbouncer": "apt install pgbouncer, or brew install pgbouncer",
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
     "git": "run make old-sdks",
@@ -23,7 +26,13 @@ def _missing(name):
 
 
 def program(name):
-    return shutil.which(name, path=f"{os.environ['PATH']}:{ROOT}/.tools/valkey/bin") or _missing(name)
+    folders = [
+        os.environ["PATH"],
+        "/usr/sbin",
+        *glob.glob("/usr/lib/postgresql/*/bin"),
+        *glob.glob(f"{ROOT}/.tools/valkey/bin"),
+    ]
+    return shutil.which(name, path=":".join(folders)) or _missing(name)
 
 
 def node(folder="tests/js"):

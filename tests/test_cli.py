@@ -1,12 +1,17 @@
 import asyncio
 import importlib.metadata
+import json
+import os
 import re
+from collections import Counter
 
 import pytest
 
-from mrtr_state import Guard, Refused, Sealer
+from examples.rig.wire import Reply
+from mrtr_state import Call, Flow, Guard, Policy, Refused, Sealer, interactive
 from mrtr_state.cli import main
-from tests.desk import KEY, OTHER_KEY
+from mrtr_state.guard.guard import doors_of
+from tests.desk import KEY, OTHER_KEY, says
 
 
 def run(*argv):
@@ -72,3 +77,51 @@ async def test_free_leaves_a_running_leg_alone(monkeypatch, tmp_path):
 
     (tmp_path / "state.db").write_text("x" * 999)
     assert "cannot be reached" in await free(record)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
+async def test_list_show_and_settle(kind, request, monkeypatch, tmp_path, capsys, tag):
+    async def command(*argv):
+        return await asyncio.to_thread(run, *argv) or capsys.readouterr().out
+
+    store = f"sqlite:///{tmp_path}/state.db" if kind == "sqlite" else request.getfixturevalue(f"{kind}_url")
+    monkeypatch.setenv("MRTR_STATE_KEYS", os.urandom(32).hex())
+    monkeypatch.setenv("MRTR_STATE_STORE", store + f"?prefix={tag}[*]" * (kind == "redis"))
+    guard, runs = Guard.from_env(audience=tag, ttl=0.5, policies={"look": Policy(repeat_window=60)}), []
+
+    async def pay() -> str:
+        runs.append("pay")
+        await asyncio.sleep(60)
+
+    @interactive(resume=True)
+    async def refund(flow: Flow):
+        await flow.step("hold", hold)
+        return await flow.step("pay", pay)
+
+    def hold() -> str:
+        return "SECRET"
+
+    async def handler(call):
+        return says("Free." if call.name == "look" else await refund())
+
+    call = Call("tools/call", "refund", {"idempotency_key": "SECRET"}, principal="ann\x1b[2J")
+    record = re.search("[0-9a-f]{64}", Reply(await guard.handle(call, handler)).text)[0]
+    await guard.handle(Call("tools/call", "look", {}), handler)
+    for key in range(450):
+        await guard.once(key, hold)
+    listed = [json.loads(line) for line in (await command("list", "--json")).splitlines()]
+    assert Counter(each["phase"] for each in listed if each["phase"] != "unreadable") == {"ended": 450, "dead": 1}
+    (line,) = (line for line in (await command("list", "--stuck")).splitlines() if "unreadable" not in line)
+    assert line.startswith(record) and line.endswith(r'refund  "ann\u001b[2J"  pay: in doubt')
+    assert "hold: finished" in (shown := await command("show", record)) and "SECRET" not in shown + str(listed)
+    assert ("no such" in await command("show", "0" * 64), "settle" in await command("free", record)) == (True, True)
+    assert "takes JSON" in await command("settle", record, "pay", "--ran", "paid")
+    assert "Settled" in await command("settle", record, "pay", "--ran", ' "paid" ')
+    assert json.loads(await command("show", record, "--json"))["phase"] == "settled"
+    assert (Reply(await guard.handle(call, handler)).text, runs) == ("paid", ["pay"])
+    await guard.aclose()
+
+
+async def test_a_store_with_three_methods_cannot_be_listed(desk):
+    with pytest.raises(ValueError, match="cannot list"):
+        await anext(doors_of(desk.a).config.ledger.records.scan())

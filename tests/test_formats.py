@@ -140,9 +140,8 @@ async def test_each_write_holds_what_a_later_request_can_need_and_no_more(desk, 
     await desk.leg((await desk.leg(await desk.token(**leg), CINDER, **leg)).token, CINDER, **leg)
     written = []
     for write in desk.writes:
-        phase, *_, continuation, spent, _, reply, lease, answers = decrypt(
-            write.data, b"mrtr-state record " + bytes.fromhex(write.id)
-        )
+        record = decrypt(write.data, b"mrtr-state record " + bytes.fromhex(write.id))
+        phase, *_, continuation, spent, _, reply, lease, answers = record[:11]
         written.append((phase, continuation and len(continuation[0]), len(spent), bool(reply), lease, bool(answers)))
         assert (write.claim, write.keyed) == (phase == "running", keyed)
     kept = 16 if keyed or backend == "opaque" else None

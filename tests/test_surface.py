@@ -57,6 +57,7 @@ def surface():
 def test_the_public_surface_is_the_released_one():
     released, now = set(RELEASED.read_text().splitlines()), set(surface())
     released -= {line for line in released if line.removesuffix(" !") in now - {line}}  # An option may become optional.
+    released -= {line for line in released if line not in now and line[:-1] + "=None)" in now}
     assert released - now == set(), "Programs rely on these. A line of surface.txt is never changed or removed."
     assert now - released == set(), "New public names are supported for good. If that is meant, add these lines."
 

@@ -180,7 +180,7 @@ async def test_no_secret_gets_into_a_log_a_span_a_repr_or_an_error(desk, seen, c
         lambda: Guard(keys=[SECRET_KEY + "0"], store="none"),
         lambda: Guard(keys=SECRET_KEY),
         lambda: Guard(store=url),
-        lambda: Guard(store=url.replace("redis", "postgres")),
+        lambda: Guard(store=url.replace("redis", "mongo")),
         lambda: Guard(store=f"redis://:{MARK}/x@host"),
         lambda: Guard(store=f"redis://host?pasword={MARK}"),
         lambda: sealer.open(MARK, call),

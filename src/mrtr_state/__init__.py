@@ -3,6 +3,7 @@
 from .adapters import protect
 from .flow.decorator import interactive
 from .flow.flow import Flow
+from .guard.audit import Event
 from .guard.guard import Guard
 from .policy import Policy
 from .protocol import Call, Declined, InvalidAnswer, InvalidState, NoEffect, Refused
@@ -12,6 +13,7 @@ from .validation.answers import validate_responses
 __all__ = [
     "Call",
     "Declined",
+    "Event",
     "Flow",
     "Guard",
     "InvalidAnswer",

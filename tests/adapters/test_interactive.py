@@ -1,6 +1,7 @@
 """The decorator on each framework, with the official clients of each protocol version."""
 
 import asyncio
+import importlib
 import subprocess
 import sys
 
@@ -203,3 +204,24 @@ async def test_a_stateless_server_cannot_ask_an_older_client_so_the_fallback_sta
             assert (await client.call_tool("book", {"tags": []})).meta[REASON] == "declined"
             assert not (await client.call_tool("book", {"tags": [], "room": "cinder"})).is_error
         assert server.output().count("made its own key") == 1
+
+
+@pytest.mark.parametrize("kind", ["mcpserver", "fastmcp", "fastmcp, mounted"])
+async def test_a_leg_that_dies_before_its_first_step_resumes_where_the_adapter_sees_the_function(kind):
+    framework = MCPServer if kind == "mcpserver" else importlib.import_module("fastmcp").FastMCP
+    server, runs = framework("desk"), []
+
+    @server.tool()
+    @interactive(resume=True)
+    async def refund(flow: Flow, idempotency_key: str) -> str:
+        runs.append(1)
+        await asyncio.sleep(60 * (len(runs) == 1))
+        return "Refunded."
+
+    if "mounted" in kind:
+        server, inner = framework("root"), server
+        server.mount(inner)
+    protect(server, Guard(ttl=0.5))
+    async with Client(getattr(server, "_mcp_server", server)) as client:
+        texts = [(await client.call_tool("refund", {"idempotency_key": "k"})).content[0].text for _ in range(2)]
+    assert ("ran for too long" in texts[0], texts[1]) == (True, "Refunded.")

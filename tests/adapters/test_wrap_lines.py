@@ -244,3 +244,16 @@ def test_a_bad_start_is_one_line_that_names_the_fix(words, fix, tmp_path):
     env = {"MRTR_STATE_KEYS": KEY, "MRTR_STATE_STORE": f"sqlite:///{tmp_path}/s.db"} if fix == "--audience" else {}
     done = subprocess.run([*WRAP, *words.split()], capture_output=True, text=True, env=os.environ | env, input="")
     assert (bool(done.returncode), done.stdout, done.stderr.count("\n"), fix in done.stderr) == (True, "", 1, True)
+
+
+async def test_a_reply_that_is_glued_to_other_output_is_of_unknown_outcome(start):
+    host = await start()
+    host.call(1, "glued")
+    assert (await host.next()).reason == "outcome_unknown"
+
+
+async def test_a_launcher_that_dies_leaves_no_server_behind(start, tmp_path):
+    host = await start(command=["sh", "-c", '"$@"; true', "sh", *shredder(tmp_path, "stubborn")])
+    host.family[0].kill()
+    assert await host.process.wait() == 128 + signal.SIGKILL
+    await until(lambda: all(map(gone, host.family)))

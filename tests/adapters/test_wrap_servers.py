@@ -55,7 +55,9 @@ def test_a_client_that_declares_no_elicitation(client, tally, options, reasons, 
     assert (report["reasons"], path.read_text()) == (reasons, strokes)
 
 
-@pytest.mark.parametrize(("client", "version"), [*zip(CLIENTS, ["2026-07-28", "2025-11-25", "2026-07-28"], strict=True)])
+@pytest.mark.parametrize(
+    ("client", "version"), [*zip(CLIENTS, ["2026-07-28", "2025-11-25", "2026-07-28"], strict=True)]
+)
 def test_the_git_server_makes_a_branch_only_after_a_yes(client, version, tmp_path):
     def git(words):
         return subprocess.check_output(["git", *words.split()], cwd=tmp_path, text=True)

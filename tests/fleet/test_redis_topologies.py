@@ -112,6 +112,12 @@ async def test_a_cluster_of_three_whose_slots_move(cluster, tmp_path, wire, back
 async def test_a_cluster_keeps_the_contract_and_waits_for_replicas_on_the_owning_node(cluster):
     url = f"redis://{HOST}:{cluster[0].port}?cluster=true"
     await check_store(RedisStore(url), RedisStore(url))
+    listed, ids, cursor = RedisStore(url, prefix="listed:"), [], None
+    await asyncio.gather(*(listed.swap(str(id), None, bytes(16), b"", 60) for id in range(900)))
+    while cursor or not ids:
+        entries, cursor = await listed.page(cursor)
+        ids += [int(id) for id, _ in entries]
+    assert sorted(ids) == list(range(900))
     strict = RedisStore(url, replicas=1)
     swaps = [strict.swap(str(id), None, bytes(16), b"", 60) for id in range(12)]
     assert {str(error) for error in await asyncio.gather(*swaps, return_exceptions=True)} == {

@@ -268,16 +268,19 @@ async def test_rule_14_a_reusable_token_runs_no_step(play, desk):
 
 
 @pytest.mark.parametrize("keyed_first_leg", [False, True])
-async def test_rule_14_a_rerun_repeats_the_crashed_legs_steps_with_the_same_downstream_key(play, desk, keyed_first_leg):
+async def test_rule_14_a_rerun_repeats_the_step_in_doubt_with_the_same_downstream_key(play, desk, keyed_first_leg):
     desk.configure(policy=Policy(rerun_after_crash=True))
+
+    async def charge(key: str) -> None:
+        await play.act(key)
+        await asyncio.sleep(5)
 
     @interactive
     async def pay(flow: Flow):
         if not keyed_first_leg:
             await flow.step("hold", play.act, "hold")
             await flow.confirm("pay", "Pay?")
-        await flow.step("charge", play.act, flow.idempotency_key("charge"))
-        await asyncio.sleep(5)
+        await flow.step("charge", charge, flow.idempotency_key("charge"))
         return flow.idempotency_key("other")
 
     async def handler(call):
@@ -394,7 +397,7 @@ async def test_a_takeover_neither_books_another_room_nor_frees_the_key(play, des
 
     @interactive
     async def book(flow: Flow):
-        await flow.step("book", take, await flow.choose("room", "Which room?", free))
+        await take(await flow.choose("room", "Which room?", free))  # In a step, its checkpoint would keep the answer.
 
     async def handler(call):
         return says(await book())

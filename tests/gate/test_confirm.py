@@ -141,12 +141,15 @@ async def test_a_blank_code_is_none(desk, blank):
 
 
 async def test_a_client_that_can_be_asked_is_asked_though_it_has_a_code(desk):
+    known = {"tool": {"name": "book"}}
     desk.configure(policy=Policy(confirm=True, relay=True))
     code = code_of(await desk.leg(call=MUTE, idempotency_key="k"))
     assert code_of(await desk.leg(call=MUTE, idempotency_key="k")) == code
-    asked = await desk.leg(idempotency_key="k", confirmation_code=code)
+    asked = await desk.leg(idempotency_key="k", confirmation_code=code, call=known)
     assert (list(asked.questions), "confirmation-code" in str(asked)) == (["confirm"], False)
-    assert (await desk.leg(asked.token, NO, idempotency_key="k", confirmation_code=code)).reason == "declined"
+    assert (
+        await desk.leg(asked.token, NO, idempotency_key="k", confirmation_code=code, call=known)
+    ).reason == "declined"
     assert ((await desk.leg(call=MUTE, idempotency_key="k", confirmation_code=code)).reason, desk.calls) == (
         "repeated",
         [],

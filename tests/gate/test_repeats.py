@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from mrtr_state import NoEffect, Policy
+from mrtr_state.guard.host import Host
 from tests.desk import CINDER, nested, says
 from tests.gate.calls import MUTE, NO, YES, code_of, message
 
@@ -154,3 +155,38 @@ async def test_a_window_that_never_stops_changing_hands_is_in_progress(desk, mon
 
     monkeypatch.setattr(desk, "swap", always_loses)
     assert ((await desk.leg(rounds=0)).reason, desk.calls) == ("in_progress", [])
+
+
+async def test_of_two_flows_that_were_open_together_the_second_gives_way(desk):
+    tokens = [await desk.token() for _ in range(2)]
+    assert ([(await desk.leg(token, CINDER)).reason for token in tokens], desk.effects) == (
+        [None, "repeated"],
+        ["cinder"],
+    )
+    assert (await desk.leg((await desk.leg(await desk.token(), YES)).token, CINDER)).text == "effect 1"
+
+
+async def test_a_flow_that_ends_in_bad_answers_may_have_run(desk):
+    reply = await desk.leg()
+    while reply.token:
+        reply = await desk.leg(reply.token, {})
+    assert "may have run" in message(await desk.leg())
+
+
+async def test_a_spent_code_says_what_became_of_its_call(desk):
+    async def fails(call):
+        return {"error": {"code": 1, "message": "It broke."}}
+
+    await desk.leg(call=MUTE, handler=fails)
+    code = code_of(await desk.leg(call=MUTE))
+    spent = [await desk.leg(call=MUTE, handler=fails, confirmation_code=code) for _ in range(2)][1]
+    assert ("may have run" in spent.text, "It broke." in str(spent), "no-effect" in str(spent)) == (True, True, False)
+
+
+async def test_a_tool_that_cannot_be_looked_up_is_gated_and_keeps_an_argument_that_may_be_its_own(desk, monkeypatch):
+    monkeypatch.setattr(Host, "tool", lambda self, call: 1 / 0)
+    await desk.leg(rounds=0, confirmation_code="ABC")
+    assert (await desk.leg(rounds=0, confirmation_code="ABC")).token
+    assert [call.arguments["confirmation_code"] for call in desk.calls] == ["ABC"]
+    with pytest.raises(ZeroDivisionError):
+        await desk.leg(idempotency_key="k", on=desk.worker(policy=Policy()))

@@ -15,7 +15,7 @@ from tests.desk import CINDER, KEY, OTHER_KEY
         ({"keys": "abcd", "store": "none"}, "keygen"),
         ({"store": "none", "backend": "opaque"}, 'backend="sealed"'),
         ({"backend": "signed"}, '"sealed" or "opaque"'),
-        ({"store": "postgres://user:hunter2@db"}, "redis://host"),
+        ({"store": "mongo://user:hunter2@db"}, "redis://host"),
         ({"store": "memory://x"}, "redis://host"),
         ({"store": "sqlite://x.db"}, "sqlite:///relative"),
         ({"store": "sqlite:///x.db?mode=ro"}, "sqlite:///relative"),

@@ -27,7 +27,7 @@ def call(id, name, arguments):
         effects.write(f"{name}\n")
     if name == "die":
         os._exit(7)
-    os.write(1, b"Shredding...\n")
+    os.write(1, b"Shredding..." + b"\n" * (name != "glued"))
     time.sleep(arguments.get("seconds", 0))
     text = "x" * (33 << 20) if name == "huge" else json.dumps([arguments, [*filter(lambda n: "MRTR" in n, os.environ)]])
     sys.stdout.write(

@@ -126,7 +126,7 @@ def test_spellings_of_a_sqlite_url(tmp_path, monkeypatch, url):
 
 def test_an_unknown_store_is_no_attribute():
     with pytest.raises(ImportError):
-        from mrtr_state.stores import PostgresStore  # noqa: F401
+        from mrtr_state.stores import MongoStore  # noqa: F401
 
 
 async def test_large_replies_do_not_carry_the_memory_store_past_its_bound(desk):

@@ -1,8 +1,8 @@
 """The `mrtr-state` command."""
 
 import argparse
-import asyncio
 import logging
+import os
 import secrets
 import sys
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(name)s: %(message)s")
     try:
         options.run(options)
+    except BrokenPipeError:  # as after `list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, ImportError, OSError) as error:
         sys.exit(f"mrtr-state: {error}")
 
@@ -43,9 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     keygen = commands.add_parser("keygen", help="print a new key for MRTR_STATE_KEYS")
     keygen.set_defaults(run=lambda _: print(secrets.token_hex(32)))
 
-    free = commands.add_parser("free", help="forget a stuck record, so that its key runs again", epilog=_ENVIRONMENT)
-    free.add_argument("record", help="the id that the outcome_unknown message and the log give")
-    free.set_defaults(run=lambda options: asyncio.run(records.free(options.record)))
+    records.add_commands(commands, _ENVIRONMENT)
 
     usage = "mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]"
     wrap = commands.add_parser("wrap", help="guard a stdio server in any language", usage=usage, epilog=_ENVIRONMENT)

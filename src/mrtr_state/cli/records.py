@@ -1,23 +1,110 @@
 """The commands for whoever is on call."""
 
+import argparse
+import asyncio
+import json
 import re
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from ..guard.guard import Guard, doors_of
 from ..ledger import operator
-from ..protocol import Refused
+from ..ledger.ledger import Ledger
+from ..protocol import Json, Refused, jsontext
+
+Command = Callable[[Ledger, argparse.Namespace], Awaitable[None]]
 
 
-async def free(text: str) -> None:
-    if not re.fullmatch("[0-9a-fA-F]{64}", text := text.strip().rstrip(".")):
-        raise ValueError("A record's id is 64 hex digits. The outcome_unknown message and the log give it.")
+def add_commands(commands: Any, epilog: str) -> None:
+    def add(name: str, command: Command, help: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = commands.add_parser(name, help=help, epilog=epilog)
+        parser.set_defaults(run=lambda options: asyncio.run(_run(command, options)))
+        if name != "list":
+            parser.add_argument("record", help="the id that the outcome_unknown message and the log give")
+        if name in ("list", "show"):
+            parser.add_argument("--json", action="store_true", help="one JSON object on a line for each record")
+        return parser
+
+    add("list", _list, "list the records").add_argument(
+        "--stuck", action="store_true", help="only those that need someone"
+    )
+    add("show", _show, "show whose call a record is, and how far it got")
+    settle = add("settle", _settle, "say what became of the step in doubt, so that a retry goes on")
+    settle.add_argument("step", help="its key")
+    ruling = settle.add_mutually_exclusive_group(required=True)
+    ruling.add_argument("--ran", metavar="RESULT_AS_JSON", help="it had its effect, with this result (null for none)")
+    ruling.add_argument(
+        "--not-run", action="store_true", help="it had none; stop the worker first, if it is only paused"
+    )
+    settle.add_argument("--rerun-handler", action="store_true", help="the code outside the steps is safe to run again")
+    free = add("free", _free, "forget a stuck record, so that its key runs again")
+    free.add_argument("--force", action="store_true", help="even if steps have finished, which then run again")
+
+
+async def _run(command: Command, options: argparse.Namespace) -> None:
+    if "record" in options:
+        if not re.fullmatch("[0-9a-fA-F]{64}", text := options.record.strip().rstrip(".")):
+            raise ValueError("A record's id is 64 hex digits. The outcome_unknown message and the log give it.")
+        options.record = bytes.fromhex(text)
     guard = Guard.from_env()
     config = doors_of(guard).config
     if not (config.ledger and config.shared):
         raise ValueError("Set MRTR_STATE_KEYS and MRTR_STATE_STORE as the workers have them.")
     try:
-        await operator.free(config.ledger.records, bytes.fromhex(text))
+        await command(config.ledger, options)
     except Refused:
         raise ValueError("The store cannot be reached.") from None
     finally:
         await guard.aclose()
+
+
+async def _list(ledger: Ledger, options: argparse.Namespace) -> None:
+    async for record in operator.listing(ledger.records, ledger.now()):
+        if record["stuck"] or not options.stuck:
+            print(json.dumps(record) if options.json else _line(record))
+
+
+async def _show(ledger: Ledger, options: argparse.Namespace) -> None:
+    record = await operator.show(ledger.records, options.record, ledger.now())
+    if options.json:
+        return print(json.dumps(record))
+    for name, value in record.items():
+        if name != "steps":
+            print(f"{name:11}{_shown(value)}")
+    for key, state in record["steps"].items():
+        print(f"{'step':11}{_shown(key)}: {state}")
+
+
+async def _settle(ledger: Ledger, options: argparse.Namespace) -> None:
+    try:
+        result = None if options.not_run else jsontext.dumps(jsontext.loads(options.ran.encode()))
+    except (ValueError, RecursionError):
+        raise ValueError("--ran takes JSON, such as null, 42 or '\"text in quotes\"'.") from None
+    await operator.settle(
+        ledger.records, options.record, options.step, result, ledger.now(), rerun_handler=options.rerun_handler
+    )
+    print("Settled. The flow goes on when its call is sent again.")
+
+
+async def _free(ledger: Ledger, options: argparse.Namespace) -> None:
+    await operator.free(ledger.records, options.record, force=options.force)
     print("Freed. The next call with its key will run.")
+
+
+def _line(record: Json) -> str:
+    doubts = [f"{_shown(key)}: {state}" for key, state in record["steps"].items() if state != "finished"]
+    return "  ".join(
+        [
+            record["record"],
+            f"{record['phase']:11}",
+            *(_shown(record[name]) for name in ("began", "name", "principal")),
+            *doubts,
+        ]
+    )
+
+
+def _shown(value: object) -> str:
+    """Callers chose these texts, so they must not reach the terminal as commands."""
+    if isinstance(value, str):
+        return value if value.isprintable() else json.dumps(value)
+    return "-" if value is None else "yes" if value else "no"

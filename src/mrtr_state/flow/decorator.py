@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from ..guard.turn import Handover, Report, current
 from ..protocol import Effect
@@ -14,8 +14,23 @@ from .play import Play
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
-def interactive(fn: F) -> F:
-    """Make a handler of several legs out of an `async def` that has a parameter annotated `Flow`."""
+@overload
+def interactive(fn: F, *, resume: bool = False) -> F: ...
+@overload
+def interactive(*, resume: bool = False) -> Callable[[F], F]: ...
+def interactive(fn: Any = None, *, resume: bool = False) -> Any:
+    """Make a handler of several legs out of an `async def` that has a parameter annotated `Flow`.
+
+    `resume=True` says that every effect of the handler is in a step. A retry then finishes what a crash interrupted.
+    """
+    return functools.partial(_interactive, resume=resume) if fn is None else _interactive(fn, resume=resume)
+
+
+def resumes(fn: object) -> bool:
+    return getattr(fn, "_mrtr_state_resumes", False) is True
+
+
+def _interactive(fn: F, *, resume: bool) -> F:
     if not inspect.iscoroutinefunction(fn):
         raise TypeError("@interactive needs an `async def`, and goes below the server's own decorator.")
     signature = inspect.signature(fn, eval_str=True)
@@ -41,13 +56,14 @@ def interactive(fn: F) -> F:
                 return fn(*args[:position], flow, *args[position:], **fresh)
             return fn(*args, **fresh, **{name: flow})
 
-        play = Play(handover, fn.__name__, call)
+        play = Play(handover, fn.__name__, call, resume=resume is True)
         return await (play.run() if turn.claim else play.run_unclaimed())
 
     visible = [parameter for parameter in parameters if parameter.name != name]
     annotations = {each.name: each.annotation for each in visible} | {"return": signature.return_annotation}
     handler.__annotations__ = {key: value for key, value in annotations.items() if value is not signature.empty}
     vars(handler)["__signature__"] = signature.replace(parameters=visible)
+    vars(handler)["_mrtr_state_resumes"] = resume
     del vars(handler)["__wrapped__"]  # Frameworks would follow it, and find the hidden parameter.
     return cast(F, handler)
 

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast, overload
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar, cast, overload
 
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
@@ -16,7 +16,7 @@ from ..tokens import digest
 from ..validation.answers import ROOTS, SAMPLE
 from ..validation.results import Roots, Sample
 from . import requests, values
-from .journal import Kind, Note
+from .journal import How, Kind, Note
 from .playback import Playback
 from .requests import Options
 
@@ -175,7 +175,36 @@ class Flow:
     @_step_in_order
     async def step(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run an effect once, and give its result to every later leg. `fn` needs a return annotation."""
-        return await self._playback.result(key, "step", fn, args, kwargs)
+        return await self._step(key, "step", fn, args, kwargs)
+
+    @overload
+    async def ensure(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def ensure(self, key: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @_step_in_order
+    async def ensure(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `step`, for an effect that is safe to repeat. After a crash it runs again, rather than stay in doubt."""
+        return await self._step(key, "ensure", fn, args, kwargs)
+
+    @overload
+    async def transact(
+        self, key: str, bind: Any, fn: Callable[Concatenate[Any, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def transact(
+        self, key: str, bind: Any, fn: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @_step_in_order
+    async def transact(self, key: str, bind: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `fn(connection_or_session, ...)` exactly once, in a transaction that also holds its receipt.
+
+        `bind` is a SQLAlchemy `Engine` or `sessionmaker`, sync or async. `fn` must not commit.
+        """
+        from .transactions import transaction
+
+        codec = values.result_codec(key, fn)
+        action = transaction(self._playback.turn, key, bind, codec, fn, args, kwargs)
+        return await self._playback.step(key, "transact", codec, action, (args, kwargs))
 
     @overload
     async def remember(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -184,11 +213,21 @@ class Flow:
     @_in_order
     async def remember(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `step`, for a read such as a clock. It settles nothing, and does not count as an effect."""
-        return await self._playback.result(key, "remember", fn, args, kwargs)
+        return await self._playback.read(key, values.result_codec(key, fn), lambda: self._call(fn, args, kwargs))
 
     def idempotency_key(self, name: str) -> str:
         """A key for a downstream API: the same on every leg of this flow and after a crash, and in no other flow."""
         return digest(self._playback.turn.seed.hex(), name)[:16].hex()
+
+    async def _step(self, key: str, how: How, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        async def action() -> str:
+            return values.stored(key, codec, await self._call(fn, args, kwargs))
+
+        codec = values.result_codec(key, fn)
+        return await self._playback.step(key, how, codec, action, (args, kwargs))
+
+    def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Awaitable[Any]:
+        return off_loop(functools.partial(fn, *args, **kwargs), self._playback.turn.deadline)
 
     def _offer(self, key: str, options: Options) -> list[str]:
         offered = self._playback.offered[key] = list(dict.fromkeys(options))

@@ -9,6 +9,8 @@ from ..protocol import Effect, Json, jsontext
 
 Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember"]
 
+How = Literal["step", "ensure", "transact"]
+
 APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the user saw, so they never settle.
 
 
@@ -33,6 +35,9 @@ class Note(msgspec.Struct, omit_defaults=True):
     """The earlier answer to an approval that is being asked again."""
     stale: bool = False
     """Whether an approval before this step has since been reversed."""
+    how: How = "step"
+    began: int = 0
+    """When an `ensure` was first tried."""
 
 
 class Journal(msgspec.Struct):
@@ -40,7 +45,7 @@ class Journal(msgspec.Struct):
     notes: dict[str, Note] = {}
     pending: str | None = None
     crashed: bool = False
-    """Whether a leg died and was taken over. It may have run steps that are not noted."""
+    """Whether a leg died and was taken over. It may have had effects that are not noted."""
 
     @staticmethod
     def load(state: str | None) -> "Journal":

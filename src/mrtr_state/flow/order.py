@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ..guard.questions import Asking
-from ..protocol import Declined
+from ..protocol import Declined, Refused
 from .journal import FlowError
 
 T = TypeVar("T")
@@ -24,9 +24,17 @@ class Pending(BaseException):
         self.asking = asking
 
 
+class Halt(BaseException):
+    """Stops the leg where it is, as a crash would. A handler must not clean up after what another may go on with."""
+
+    def __init__(self, why: Refused) -> None:
+        super().__init__()
+        self.why = why
+
+
 class Order:
     def __init__(self) -> None:
-        self.pending: Pending | None = None
+        self.pending: Pending | Halt | None = None
         self.cleaning_up = False
         """Whether the current call stands in an `except` block."""
         self.forgot_await = False
@@ -96,7 +104,7 @@ class Order:
             reset = _inside.set(self)
             try:
                 return await work()
-            except Pending as pending:
+            except (Pending, Halt) as pending:
                 self.pending = pending
                 raise
             except BaseException as failure:

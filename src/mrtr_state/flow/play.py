@@ -1,6 +1,7 @@
 """Runs an `@interactive` handler for one leg, and turns its end into a report."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -15,8 +16,9 @@ from ..protocol.capabilities import missing_capabilities
 from ..telemetry import log
 from .flow import Flow
 from .journal import FlowError, Journal
-from .order import Pending
+from .order import Halt, Pending
 from .playback import Playback
+from .steps import Steps
 
 _WHY = {
     "decline": "the user declined",
@@ -30,7 +32,8 @@ _WHY = {
 class Play:
     """The handler's one run in a leg, or its several runs on an older session."""
 
-    def __init__(self, handover: Handover, name: str, call: Callable[[Flow], Awaitable[Any]]) -> None:
+    def __init__(self, handover: Handover, name: str, call: Callable[[Flow], Awaitable[Any]], *, resume: bool) -> None:
+        self._resume = resume
         self._handover, self._turn, self._name, self._call = handover, handover.turn, name, call
         self._journal = Journal(crashed=True)  # until the real one is read
 
@@ -49,33 +52,55 @@ class Play:
                 await despite_cancellation(over)
             _ = task.cancelled() or task.exception()  # Left unread, asyncio would log its text.
             raise
+        finally:
+            if self._resume and self._journal.steps():
+                _warn_unclaimed(self._name)
         return task.result()
 
     async def run(self) -> Any:
-        turn, playback, rounds = self._turn, None, itertools.count()
-        reply = asking = cause = None
-        rejected = False
+        turn, playback, steps, rounds = self._turn, None, None, itertools.count()
+        report, cause = Report(Effect.BEGUN), None
         try:
-            journal = self._journal = Journal.load(turn.call.state)
-            journal.crashed |= turn.effect > journal.effect() and turn.effect is Effect.BEGUN
-            journal.receive(turn.call.answers, turn.tries)
-            while not asking:
-                playback = Playback(self._turn, journal, last_round=next(rounds) == limits.ROUNDS)
+            journal = self._journal = self._load()
+            steps = Steps(turn, journal, resume=self._resume)
+            while not report.asking:
+                playback = Playback(self._turn, journal, steps, last_round=next(rounds) == limits.ROUNDS)
                 try:
                     result = await _run(playback, self._call)
                 finally:
-                    rejected |= playback.rejected
+                    report = replace(report, rejected=report.rejected or playback.rejected)
+                if isinstance(result, Halt):
+                    raise result.why
                 if not isinstance(result, Pending):
                     return result
-                asking = await self._consult(result.asking)
-            reply = outcomes.question(asking.shown, journal.dump())
-        except (Declined, NoEffect, Refused, FlowError) as error:
+                report = replace(report, asking=await self._consult(result.asking))
+            report = replace(report, reply=outcomes.question(report.asking.shown, journal.dump()))
+        except Exception as error:
+            if playback and isinstance(playback.order.pending, Halt):
+                report = replace(report, halt=playback.order.pending.why)
+            elif steps:
+                harmless = error is steps.harmless and self._journal.effect() is Effect.NONE
+                report = replace(report, harmless=harmless, resumable=error is steps.repeatable and not harmless)
+            if not isinstance(error, Declined | NoEffect | Refused | FlowError):
+                raise
             if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.
                 log.error("The handler %s broke a rule of Flow. Its reply says which.", self._name)
-            reply, cause = self._failure(error, playback.offered if playback else {}), error
+            reply = outcomes.crash() if report.halt else self._failure(error, playback.offered if playback else {})
+            report, cause = replace(report, reply=reply), error
         finally:
-            self._handover.report = Report(self._journal.effect(), reply, asking, rejected)
-        return turn.host.leave(reply, cause)
+            self._handover.report = replace(report, effect=self._journal.effect())
+            if steps:
+                steps.note()
+        assert report.reply
+        return turn.host.leave(report.reply, cause)
+
+    def _load(self) -> Journal:
+        start, call = self._turn.start, self._turn.call
+        journal, so_far = Journal.load(call.state), start.continuation
+        journal.crashed |= so_far.effect is Effect.BEGUN and not journal.steps()
+        journal.crashed |= start.dead is not None and not start.dead.resumes
+        journal.receive(call.answers, so_far.tries)
+        return journal
 
     async def _consult(self, asking: Asking) -> Asking | None:
         """Ask at once, if the session allows it. Otherwise the question ends the leg."""
@@ -113,11 +138,19 @@ class Play:
         return outcomes.failure(call, f"{error} {history}", effect)
 
 
+@functools.cache
+def _warn_unclaimed(name: str) -> None:
+    log.warning(
+        "A step of %s ran in a first leg without an idempotency key, where nothing can resume. Require a key.", name
+    )
+
+
 async def _run(playback: Playback, call: Callable[[Flow], Awaitable[Any]]) -> Any:
-    """The handler's result, or `Pending`: once a question is out, whatever else the handler did is discarded."""
+    """The handler's result, or what ended its leg: once a question is out or the leg is halted,
+    whatever else the handler did is discarded."""
     try:
         result = await call(Flow(playback))
-    except (Exception, Pending, BaseExceptionGroup):
+    except (Exception, Pending, Halt, BaseExceptionGroup):
         if not playback.order.pending:
             raise
     finally:

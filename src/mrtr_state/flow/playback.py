@@ -2,26 +2,25 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from ..callbacks import NoThread, off_loop
 from ..guard.questions import Asking
 from ..guard.turn import Turn
 from ..protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused, is_modern
 from ..protocol.capabilities import missing_capabilities
 from ..tokens import digest
 from ..validation.answers import is_refusal
-from .journal import APPROVALS, FlowError, FlowTypeError, Journal, Kind, Note
+from .journal import APPROVALS, FlowError, FlowTypeError, How, Journal, Kind, Note
 from .order import Order, Pending
-from .values import result_codec
+from .steps import Steps
+from .values import Codec, stored
 
 T = TypeVar("T")
 
 
 class Playback:
-    def __init__(self, turn: Turn, journal: Journal, *, last_round: bool) -> None:
-        self.turn, self.journal, self.order = turn, journal, Order()
+    def __init__(self, turn: Turn, journal: Journal, steps: Steps, *, last_round: bool) -> None:
+        self.turn, self.journal, self.steps, self.order = turn, journal, steps, Order()
         self.offered: dict[str, list[str]] = {}
         """The options of each choice, for a client that cannot be asked."""
         self.rejected = False
@@ -31,7 +30,6 @@ class Playback:
         self._unsettled: list[str] = []
         self._unreached = journal.binding_keys()
         self._declined = self._approved = self._approved_again = False
-        self._failed_step: str | None = None
 
     def reach(self, key: str, kind: Kind) -> Note | None:
         if not isinstance(key, str):
@@ -79,8 +77,8 @@ class Playback:
             note = self.journal.notes[key] = Note(kind, fingerprint, answer={"action": "accept", "content": content})
             return await judge(note, content)
         note = note or Note(kind)
-        if self._failed_step is not None:
-            raise FlowError(f"Step {self._failed_step!r} failed and may have acted, so nothing more is asked.")
+        if self.steps.failed is not None:
+            raise FlowError(f"Step {self.steps.failed!r} failed and may have acted, so nothing more is asked.")
         if not self.can_ask(request):
             self.decline(key, "cannot_ask")
         asking = Asking({key: request}, {}, note.asks, {key: reason} if reason else {})
@@ -99,51 +97,45 @@ class Playback:
         self._declined = True
         raise Declined(key, reason)
 
-    async def result(self, key: str, kind: Kind, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """The recorded result of a step or a read. The function runs only if there is none."""
-        codec = result_codec(key, fn)
-        if note := self.reach(key, kind):
+    async def read(self, key: str, codec: Codec, work: Callable[[], Awaitable[Any]]) -> Any:
+        """The recorded result of a read. It runs only if there is none."""
+        if not (note := self.reach(key, "remember")):
+            note = self.journal.notes[key] = Note("remember", value=stored(key, codec, await work()))
+        return codec.load(note.value)
+
+    async def step(self, key: str, how: How, codec: Codec, action: Callable[[], Awaitable[str]], arguments: Any) -> Any:
+        """The recorded result of a step. `action` runs only if there is none, and returns it as `stored`."""
+        if note := self.reach(key, "step"):
             if note.stale and not self.order.cleaning_up:
                 raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
-            if self._approved_again and note.fingerprint not in ("", _fingerprint(args, kwargs)):
+            if self._approved_again and note.fingerprint not in ("", _fingerprint(*arguments)):
                 raise FlowError(
                     f"Step {key!r} ran with other arguments than the user has now approved, so the call ended."
                 )
-            return codec.load(note.value)
-        if kind == "step":
-            self._begin_step(key)
-        fingerprint = _fingerprint(args, kwargs) if kind == "step" and self._approved else ""
-        try:
-            value = await off_loop(partial(fn, *args, **kwargs), self.turn.deadline)
-            try:
-                text = codec.dump(value)
-                value = codec.load(text)
-            except ValueError:
-                raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
-        except BaseException as error:
-            if isinstance(error, NoThread) and not error.inner:
-                self.journal.notes.pop(key, None)
-            elif kind == "step":
-                self._failed_step = key
-            raise
-        self.journal.notes[key] = Note(kind, fingerprint, value=text)
-        return value
+            if note.value is not None or self.steps.settled(key, note, codec):
+                return codec.load(note.value)
+        self._begin_step(key)
+        return codec.load(await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action))
 
     def may_begin(self, key: object) -> bool:
         """Whether a step would now skip nothing of an earlier leg."""
-        return not self._unreached or not isinstance(key, str) or key in self.journal.notes
+        return (
+            not self._unreached
+            or not isinstance(key, str)
+            or (key in self.journal.notes and self.journal.notes[key].value is not None)
+            or self._unreached == {key}
+        )
 
     def check_return(self) -> None:
         self._check_nothing_skipped("The handler returned", excused=self._declined)
 
     def _begin_step(self, key: str) -> None:
-        if not self.turn.single_use:
+        if not self.turn.ledger:
             raise FlowError(f"Step {key!r} needs single use: a store, and a policy without single_use=False.")
         if not self.order.cleaning_up:
             self._check_nothing_skipped(f"Step {key!r} was reached", excused=False)
         while self._unsettled:
             self.journal.settle(self._unsettled.pop())
-        self.journal.notes[key] = Note("step")
 
     def _check_nothing_skipped(self, what: str, *, excused: bool) -> None:
         if self.order.forgot_await:

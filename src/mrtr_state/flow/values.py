@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from ..protocol import SCALARS, InvalidAnswer, Json, jsontext
-from .journal import FlowTypeError
+from .journal import FlowError, FlowTypeError
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -62,6 +62,14 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
             f"The result of {key!r} has a pydantic secret, which would be stored as asterisks. Use str."
         )
     return codec
+
+
+def stored(key: str, codec: Codec, value: object) -> str:
+    try:
+        codec.load(text := codec.dump(value))
+    except ValueError:
+        raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
+    return text
 
 
 def validated(model: type[M], content: Json, form: Json) -> M:

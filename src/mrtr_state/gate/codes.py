@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..policy import Policy
-from ..protocol import Call, Effect, Json, Refused, outcomes
+from ..protocol import Call, Json, Refused, outcomes
 from ..tokens import digest
 from .gate import KEY, Question, may_repeat
 from .selection import Selection
@@ -57,7 +57,10 @@ def handed_out(call: Call, result: Json) -> Json:
 
 def spent(call: Call, replayed: Json) -> Json:
     content = replayed.get("result", {}).get("content")
-    refusal = outcomes.refusal(call, Refused("repeated", "Its code has been used."), Effect.NONE)
+    if "error" in replayed:
+        content = [{"type": "text", "text": replayed["error"]["message"]}]
+    fate = "ran" if replayed and not outcomes.is_failure(replayed) else "may have run"
+    refusal = outcomes.refusal(call, Refused("repeated", f"The call that used this code {fate}."))
     return with_earlier(refusal, content if isinstance(content, list) else ())
 
 

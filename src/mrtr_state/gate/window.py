@@ -32,7 +32,7 @@ class Window:
         self._ledger, self.seconds, self._keeps_content = ledger, seconds, keeps_content
         self._id = digest("repeat window", pack(binding).hex())
         # It outlives the window by as long as a question does, whose yes must find what ran meanwhile.
-        self._running = Record("running", binding, seconds + ledger.ttl, lease=ledger.lease)
+        self._running = Record("running", binding, seconds + ledger.ttl, lease=ledger.lease, is_window=True)
 
     async def look(self, *, wait: bool = True) -> Earlier:
         seen = await self._ledger.records.read(self._id)
@@ -51,11 +51,19 @@ class Window:
             seen = found
         raise Refused("in_progress")
 
+    async def claim_again(self, saw: bytes | None) -> Claim | Earlier:
+        """For a later leg. Its flow gives way if the same call has ended since its last one."""
+        return await self.claim(lambda each: saw in (None, each.version) or each.seconds_ago >= self.seconds)
+
     async def hold(self, claim: Claim, run: Callable[[], Awaitable[Ending]]) -> Ending:
         """Unlike a flow's leg, this one can be cancelled: the user may mean it."""
         ending = None
         try:
-            return (ending := await claim.hold(run, None))
+            ending = await claim.hold(run, None)
+            if not ending.continuation:
+                return ending
+            saw = claim.before.version if claim.before else b""
+            return replace(ending, continuation=msgspec.structs.replace(ending.continuation, saw=saw))
         finally:
             closing = self._ledger.background.start(self._close(claim, ending))
             if ending:

@@ -46,7 +46,7 @@ async def admit(site: Site, sent: Call, host: Host) -> Admitted:
     call, policy = await identify(site, sent)
     gated, code = call.method == "tools/call" and is_gated(policy), None
     if gated and codes.ARGUMENT in call.arguments:
-        call, code = _without_code(await with_tool(site, call, host, policy))
+        call, code = _without_code(await with_tool(site, call, host, policy), host)
     if sent.token is not None:
         return await _with_token(site, call, policy, host, sent.token, sent.answers, answered)
     if code is not None and (admitted := await _with_code(site, call, policy, host, code)):
@@ -58,7 +58,15 @@ async def admit(site: Site, sent: Call, host: Host) -> Admitted:
         if key:
             flow, binding = keys.flow_id(site.audience, call, key), _bind(site, call, policy)
             await host.admit(call)
-            attempt = Attempt(flow, binding, policy.retain, policy.rerun_after_crash, limited=True)
+            attempt = Attempt(
+                flow,
+                binding,
+                policy.retain,
+                policy.rerun_after_crash,
+                limited=True,
+                about=keys.about(call),
+                resumes=host.resumes,
+            )
             return Admitted(call, policy, binding, True, attempt)
     if gated:  # Its question, or an earlier reply, would not pass the framework's authorization.
         await host.admit(call)
@@ -83,12 +91,23 @@ async def _with_token(
         raise InvalidState("single-use, and this worker has no store")
     token, known = await ledger.resolve(token, binding)
     await authorize(site, call, host)
-    attempt = Attempt(token.flow, binding, token.retain, policy.rerun_after_crash, token, answers, answered, known)
+    attempt = Attempt(
+        token.flow,
+        binding,
+        token.retain,
+        policy.rerun_after_crash,
+        token,
+        answers,
+        answered,
+        known,
+        about=keys.about(call),
+        resumes=host.resumes,
+    )
     return Admitted(call, policy, binding, True, attempt)
 
 
-def _without_code(call: Call) -> tuple[Call, object]:
-    if codes.has_own(call.tool):
+def _without_code(call: Call, host: Host) -> tuple[Call, object]:
+    if codes.has_own(call.tool) or (call.tool is None and can_be_asked(call, host)):  # It may be the tool's own.
         return call, None
     code = call.arguments[codes.ARGUMENT]
     if isinstance(code, str):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..protocol import Json
+from .audit import Audit
 from .questions import Asking, answers_digest
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ class Bridge:
     def __init__(self, send: Callable[[Json], Awaitable[object]], ttl: float) -> None:
         self._send, self._ttl = send, ttl
         self._hung_up = asyncio.Event()
+        self.audit: Audit | None = None
 
     def hang_up(self) -> None:
         """A leg may outlive its caller, but its wait for that caller does not."""
@@ -25,14 +27,21 @@ class Bridge:
     async def consult(self, asking: Asking, judge: Judge, deadline: float | None) -> Asking:
         """Ask the one question until its answer is valid. No answer at all counts as a cancel."""
         (key,) = asking.requests
-        while (response := await self.unless_hung_up(partial(self._send, asking.shown[key]), deadline)) is not None:
+        while (response := await self.unless_hung_up(partial(self._ask, asking), deadline)) is not None:
             answers_digest(response)
             asking = await judge(asking, {key: response})
             if not asking.reasons:
+                if self.audit:
+                    await self.audit.answered(asking.requests, asking.kept)
                 return asking
             if refused := asking.dead_end():
                 raise refused
         return replace(asking, kept={key: {"action": "cancel"}})
+
+    async def _ask(self, asking: Asking) -> object:
+        if self.audit:
+            await self.audit.asked(asking.shown)
+        return await self._send(*asking.shown.values())
 
     async def unless_hung_up(self, ask: Callable[[], Awaitable[T]], deadline: float | None) -> T | None:
         """The answer, if it comes in time and while the caller still wants the call."""

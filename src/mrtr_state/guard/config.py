@@ -10,6 +10,7 @@ from ..protocol import Call
 from ..stores import MemoryStore, Store
 from ..stores.urls import open_store
 from ..tokens import Clock, Issuer
+from .audit import Hook
 
 Principal = Callable[[Call], Awaitable[str | None] | str | None]
 Authorize = Callable[[Call], Awaitable[bool] | bool]
@@ -27,6 +28,7 @@ class Config:
     authorize: Authorize | None
     policy: Policy | Callable[[Call], Policy]
     policies: Mapping[str, Policy]
+    audit: Hook | None
 
     def __post_init__(self) -> None:
         for policy in self.fixed_policies:
@@ -74,7 +76,8 @@ def choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:
             raise ValueError(
                 "With keys and no store, workers would share tokens but not records. Pass store=, or set "
                 "MRTR_STATE_STORE for Guard.from_env: "
-                '"redis://host", "sqlite:///path", "memory://" for one process, or "none" to do without single use.'
+                '"redis://host", "postgresql://host/database", '
+                '"sqlite:///path", "memory://" for one process, or "none" to do without single use.'
             )
         if any(os.environ.get(name, "").strip() for name in ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")):
             raise ValueError(

@@ -56,8 +56,20 @@ class Gating:
                     return ending
                 yes = found.mark
         else:
-            found = await window.claim(lambda _: True) if window else None
+            found = await window.claim_again(None if self.start.dead else continuation.saw) if window else None
+            if isinstance(found, Earlier):
+                return self._repeated(call, found)
         return partial(window.hold, found, run) if window and isinstance(found, Claim) else run
+
+    async def record(self, call: Call, ending: Ending) -> None:
+        """A flow that the guard has ended, and that may have acted, counts like any failed call."""
+
+        async def ended() -> Ending:
+            return ending
+
+        with contextlib.suppress(Refused):
+            if (window := self._window(call)) and isinstance(claim := await window.claim_again(None), Claim):
+                await window.hold(claim, ended)
 
     def _is_first(self) -> bool:
         """A leg that is taken over may have died before its yes."""
@@ -116,6 +128,10 @@ class Gating:
             return cut_short(call, Refused("declined", "The user did not confirm it."), effect)
         with contextlib.suppress(Refused):  # A no stands without the store.
             earlier = await window.look(wait=False) if window else earlier
+        return self._repeated(call, earlier)
+
+    def _repeated(self, call: Call, earlier: Earlier) -> Ending:
+        effect = self.start.continuation.effect
         ending = cut_short(call, Refused("repeated", wording.repeat_notice(earlier) if earlier.version else ""), effect)
         assert ending.reply
         return Ending(codes.with_earlier(ending.reply, earlier.content), effect)

@@ -12,6 +12,7 @@ from ..policy import Policy, check_function, check_seconds
 from ..protocol import ASKING_METHODS, Call, Handler, Json
 from ..stores import MemoryStore, Store
 from ..tokens import Clock, Issuer, KeyRing, Keys
+from .audit import Hook
 from .config import Authorize, Config, Principal, Site, choose_store
 from .entrance import Doors, Entrance
 from .host import Host
@@ -35,6 +36,7 @@ class Guard:
         authorize: Runs on every leg and every replay.
         policy: The default policy, or a function that picks one.
         policies: Policies by the name of a tool or prompt.
+        audit: Hears of each question, answer, step and ending.
         new_flows_per_minute: How many flows each principal may open on each worker.
         clock: Seconds since the epoch, by which tokens expire.
     """
@@ -53,6 +55,7 @@ class Guard:
         authorize: Authorize | None = None,
         policy: Policy | Callable[[Call], Policy] = Policy(),  # noqa: B008 - It is frozen.
         policies: Mapping[str, Policy] = {},
+        audit: Hook | None = None,
         new_flows_per_minute: int | None = None,
         clock: Clock = time.time,
     ) -> None:
@@ -61,6 +64,7 @@ class Guard:
         check_seconds("wait", wait, zero=True)
         check_function("principal", principal)
         check_function("authorize", authorize)
+        check_function("audit", audit)
         if (kind := str(backend).strip().lower()) not in ("sealed", "opaque"):
             raise ValueError('backend must be "sealed" or "opaque".')
         if audience is not None and not audience.strip():
@@ -74,7 +78,7 @@ class Guard:
             raise ValueError('Opaque tokens live in the store. Choose a store other than "none", or backend="sealed".')
         ledger = None if chosen is None else Ledger(Records(chosen, ring, ttl), issuer, clock, ttl, lease, wait, rate)
         shared = chosen is not None and not isinstance(chosen, MemoryStore)
-        self._config = Config(issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies))
+        self._config = Config(issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), audit)
         self._doors = Doors(self._config, audience, own_key=keys is None)
 
     @classmethod

@@ -21,6 +21,9 @@ class Host:
     Raises `CannotAsk` if the client does not know the method.
     """
 
+    resumes = False
+    """Whether the handler is known to have `resume=True`. `admit` may find that out."""
+
     async def admit(self, call: Call) -> None:
         """Run the framework's own authorization, which a replay would never reach. Raises `Refused`."""
 

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from ..ledger.records import About
 from ..policy import Policy, names_the_key
 from ..protocol import KEY_ARGUMENT, Call, Refused, limits
-from ..tokens import digest
+from ..tokens import digest, text_digest
 from .host import Host
 
 _CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key")
@@ -35,6 +36,19 @@ def owner_is_known(call: Call, host: Host) -> bool:
     """Models pick keys like "1". Under a principal that users share, one would get another's reply."""
     unverified = call.principal is None and any(name in call.headers for name in _CREDENTIALS)
     return not (host.identity == "shared" or (host.identity == "verified" and unverified))
+
+
+def about(call: Call) -> About:
+    """A resource's URI is its arguments, and a principal may be a credential. Neither is for the operator to see."""
+    principal = call.principal
+    if principal and any(call.headers.get(name, "").strip() == principal.strip() for name in _CREDENTIALS):
+        principal = f"sha256:{text_digest(principal).hex()}"
+    name = call.method if call.method in ("resources/read", "once") else call.name
+    return About(_short(name), principal and _short(principal))
+
+
+def _short(text: str) -> str:
+    return text[:255].encode(errors="backslashreplace").decode()
 
 
 def as_bound(call: Call, policy: Policy) -> Call:

@@ -16,14 +16,15 @@ from ..ledger.ledger import Start
 from ..ledger.moves import Ending
 from ..policy import is_gated
 from ..protocol import Call, Effect, Handler, InvalidState, jsontext, outcomes
-from ..tokens import Continuation, Token, decode_state, milliseconds, too_deep
+from ..tokens import FLOW_BYTES, Continuation, Token, decode_state, milliseconds, too_deep
 from . import turn
 from .admission import Admitted, admit, authorize, with_tool
+from .audit import Audit
 from .bridge import Bridge
 from .config import Site
 from .gating import RULES, Gating, Run, by_code
 from .host import Host
-from .keys import as_accepted
+from .keys import about, as_accepted
 from .questions import Asking, cut_short, receive
 
 
@@ -33,14 +34,27 @@ class Leg:
     handler: Handler
     host: Host
     bridge: Bridge | None
+    audit: Audit | None = None
 
     async def serve(self, sent: Call) -> tuple[Call, Ending]:
-        admitted, ledger = await admit(self.site, sent, self.host), self.site.config.ledger
+        admitted = await admit(self.site, sent, self.host)
+        flow, leg = admitted.attempt.flow if admitted.attempt else os.urandom(FLOW_BYTES), self
+        if hook := self.site.config.audit:
+            leg = replace(self, audit=Audit(hook, flow, admitted.call))
+            if self.bridge:
+                self.bridge.audit = leg.audit
+        return admitted.call, await leg.enter(admitted, flow)
+
+    async def enter(self, admitted: Admitted, flow: bytes) -> Ending:
+        ledger, audit = self.site.config.ledger, self.audit
         if ledger and admitted.attempt:  # The ledger enters, and settles the claim.
-            claimed = ledger.run(admitted.attempt, partial(self._play, admitted))
-            return admitted.call, await (by_code(admitted.call, claimed) if admitted.by_code else claimed)
+            claimed = ledger.run(admitted.attempt, partial(self._play, admitted), audit.ended if audit else None)
+            return await (by_code(admitted.call, claimed) if admitted.by_code else claimed)
         start = Start(admitted.reusable or Continuation(os.urandom(16), harmless=True), admitted.answers)
-        return admitted.call, await self._settle_unclaimed(admitted, await self._play(admitted, start))
+        ending = await self._settle_unclaimed(admitted, flow, await self._play(admitted, start))
+        if audit and (audit.heard or not ending.untouched):
+            await audit.ended(ending)
+        return ending
 
     async def _play(self, admitted: Admitted, start: Start) -> Ending:
         try:
@@ -73,26 +87,21 @@ class Leg:
         asking = Asking(jsontext.loads(continuation.questions), jsontext.loads(continuation.kept), continuation.tries)
         asking = await receive(call, RULES if continuation.is_gates else admitted.policy, asking, start.answers)
         if not asking.reasons:
+            if self.audit:
+                await self.audit.answered(asking.requests, asking.kept)
             return replace(call, answers=asking.kept) if asking.kept else call
         if refused := asking.dead_end():
-            return cut_short(call, refused, continuation.effect, rejected=True)
+            ending = cut_short(call, refused, continuation.effect, rejected=True)
+            if call.method == "tools/call" and ending.effect is not Effect.NONE:
+                await Gating(self.site, self.host, self.bridge, admitted, start).record(call, ending)
+            return ending
         again = msgspec.structs.replace(continuation, kept=jsontext.dumps(asking.kept), tries=asking.tries)
         return Ending(outcomes.question(asking.shown), again.effect, again, rejected=True)
 
     async def _run(self, admitted: Admitted, start: Start, call: Call) -> Ending:
-        so_far, claim, judge = start.continuation, start.claim, partial(self._judge_again, admitted)
-        call = as_accepted(call) if call.tool else call
-        given = turn.Turn(
-            call,
-            self.host,
-            so_far.seed,
-            0 if so_far.is_gates else so_far.tries,
-            so_far.effect,
-            admitted.single_use,
-            claim,
-            self.bridge,
-            judge,
-        )
+        call, judge = as_accepted(call) if call.tool else call, partial(self._judge_again, admitted)
+        ledger = self.site.config.ledger if admitted.single_use else None
+        given = turn.Turn(call, self.host, start, ledger, self.bridge, judge, self.audit)
         return await turn.run(given, self.handler)
 
     async def _judge_again(self, admitted: Admitted, asking: Asking, responses: Any) -> Asking:
@@ -101,13 +110,16 @@ class Leg:
         call = await with_tool(self.site, admitted.call, self.host, admitted.policy)
         return await receive(call, admitted.policy, asking, responses)
 
-    async def _settle_unclaimed(self, admitted: Admitted, ending: Ending) -> Ending:
+    async def _settle_unclaimed(self, admitted: Admitted, flow: bytes, ending: Ending) -> Ending:
         config = self.site.config
         if not (ending.continuation and ending.reply):
             return replace(ending, untouched=False) if admitted.reusable else ending
         if admitted.binding is None:
             raise too_deep()
         if config.ledger and admitted.single_use:
-            return Ending(await config.ledger.begin(admitted.binding, ending.continuation, ending.reply), ending.effect)
+            reply = await config.ledger.begin(
+                flow, admitted.binding, about(admitted.call), ending.continuation, ending.reply
+            )
+            return Ending(reply, ending.effect)
         token = Token(b"", b"", milliseconds(config.clock() + config.ttl), admitted.binding, 0, ending.continuation)
         return Ending(outcomes.with_state(ending.reply, config.issuer.issue(token)), ending.effect)

@@ -14,7 +14,7 @@ from ..protocol import Call, Effect, InnerRefusal, NoEffect, Refused, limits, ou
 from ..telemetry import OTHER, Observation
 from ..tokens import Binding, bind, digest, too_deep
 from .config import Site
-from .keys import clean_key, flow_id
+from .keys import about, clean_key, flow_id
 from .turn import current
 
 
@@ -24,7 +24,7 @@ async def once(site: Site, ledger: Ledger, call: Call, key: str, action: Callabl
         if (cleaned := clean_key(key)) is None:
             raise Refused("key_required")
         policy, flow = site.config.policy_for(call), flow_id(site.audience, call, cleaned)
-        attempt = Attempt(flow, _bind(site, call), policy.retain, policy.rerun_after_crash)
+        attempt = Attempt(flow, _bind(site, call), policy.retain, policy.rerun_after_crash, about=about(call))
         ending = await ledger.run(attempt, lambda start: _act(action, start))
         observation.replayed = ending.replayed
         if isinstance(ending.error, NoEffect):

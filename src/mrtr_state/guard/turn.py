@@ -2,17 +2,19 @@
 
 import asyncio
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..callbacks import is_cancelled
 from ..gate import codes
 from ..ledger.claims import Claim
+from ..ledger.ledger import Ledger, Start
 from ..ledger.moves import Ending
 from ..protocol import Call, Effect, Handler, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes
 from ..telemetry import log
 from ..tokens import Continuation, encode_state
 from ..validation.answers import check_questions
 from ..validation.schemas import BadQuestion
+from .audit import Audit
 from .bridge import Bridge, Judge
 from .host import Host
 from .questions import Asking, cut_short
@@ -25,16 +27,21 @@ _A_HANDLERS_OWN = ("forbidden", "declined", "invalid_answer", "too_large")
 class Turn:
     call: Call
     host: Host
-    seed: bytes
-    tries: int
-    """How often the questions that `call` answers were asked before."""
-    effect: Effect
-    """Of the flow so far."""
-    single_use: bool
-    claim: Claim | None
+    start: Start
+    ledger: Ledger | None
+    """`None` if the flow is not single-use."""
     bridge: Bridge | None
     """On an older session that can be asked."""
     judge: Judge
+    audit: Audit | None
+
+    @property
+    def claim(self) -> Claim | None:
+        return self.start.claim
+
+    @property
+    def seed(self) -> bytes:
+        return self.start.continuation.seed
 
     @property
     def deadline(self) -> float | None:
@@ -49,6 +56,12 @@ class Report:
     asking: Asking | None = None
     """The question in `reply`."""
     rejected: bool = False
+    harmless: bool = False
+    """Whether the handler failed in a step that did not act, whatever the framework makes of that."""
+    resumable: bool = False
+    """Whether it failed in a step that a retry may try again."""
+    halt: Refused | None = None
+    """Why it was stopped, to be left as a crash would leave it."""
 
 
 class Handover:
@@ -76,8 +89,16 @@ async def run(turn: Turn, handler: Handler) -> Ending:
     finally:
         handover.over = True
         current.reset(reset)
-    report = handover.report or Report(max(turn.effect, Effect.UNSEEN))
-    reply = report.reply or outcome
+    report = handover.report or Report(max(turn.start.continuation.effect, Effect.UNSEEN))
+    if report.halt:
+        return Ending(None, max(report.effect, Effect.UNSEEN), error=report.halt)
+    ending = _ending(turn, report, report.reply or outcome, untouched=handover.report is None)
+    if report.harmless or report.resumable:
+        return replace(ending, effect=report.effect, resumable=report.resumable)
+    return ending
+
+
+def _ending(turn: Turn, report: Report, reply: Json | Exception, *, untouched: bool) -> Ending:
     if isinstance(reply, Exception):
         return _raised(turn, reply, report.effect)
     if not (isinstance(reply, dict) and len(reply) == 1 and isinstance(reply.get("result", reply.get("error")), dict)):
@@ -86,7 +107,7 @@ async def run(turn: Turn, handler: Handler) -> Ending:
         reply["result"].pop(codes.META, None)  # Only the gate hands out codes.
         return _question(turn, reply, report)
     effect = on_its_word(report.effect) if outcomes.says_no_effect(reply) else max(report.effect, Effect.UNSEEN)
-    return Ending(reply, effect, rejected=report.rejected, untouched=handover.report is None)
+    return Ending(reply, effect, rejected=report.rejected, untouched=untouched)
 
 
 def on_its_word(effect: Effect) -> Effect:

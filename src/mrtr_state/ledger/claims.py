@@ -1,6 +1,7 @@
-"""The right to run one leg: taking it, keeping it alive, and the last write that gives it up.
+"""The right to run one leg: taking it, keeping it alive, its checkpoints, and the last write that gives it up.
 
 Each write swaps from the claim's own random version, so a worker that lost its claim cannot overwrite its successor.
+Each checkpoint takes a new version, so a successor that read the record before it cannot take over after it.
 """
 
 import asyncio
@@ -15,12 +16,14 @@ from msgspec.structs import replace
 from ..protocol import Refused
 from ..telemetry import log
 from .background import Background
-from .records import Known, NoRoom, Record, Records, Seen
+from .records import Checkpoint, Known, NoRoom, Record, Records, Seen
 
 T = TypeVar("T")
 
 _WATCHED_CLAIMS = 1000  # Past this, a failed claim that lands after all stays `outcome_unknown`.
 _QUIET_LOOKS = 6
+_SOON = 0.1  # seconds that a result waits for the next write
+_PAUSES = (0.02, 0.2, None)  # after each try of a checkpoint
 _GRACE = 1  # seconds for a cancelled leg to end
 
 
@@ -43,6 +46,12 @@ class Claim:
     version: bytes = field(default_factory=lambda: os.urandom(16))
     deadline: float = 0
     """The loop's time at which the leg is cancelled."""
+    lost: bool = False
+    _writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _unconfirmed: set[bytes] = field(default_factory=set)  # versions of writes that may have landed
+    _unwritten: Callable[[], Checkpoint] | None = None
+    _soon: asyncio.TimerHandle | None = None
+    _over: bool = False
 
     @property
     def last_start(self) -> float:
@@ -89,9 +98,36 @@ class Claim:
                 raise
             raise Refused("outcome_unknown", "It ran for too long, and was cancelled.") from None
         finally:
-            timer.cancel()
-            if renewal:
-                renewal.cancel()
+            self._over = True
+            for each in (timer, self._soon, renewal):
+                if each:
+                    each.cancel()
+
+    async def checkpoint(self, progress: Callable[[], Checkpoint]) -> None:
+        """Return once the store has the progress. Otherwise raise `Refused`."""
+        for pause in _PAUSES:
+            try:
+                self._unwritten = progress
+                if await self._keep_up():
+                    return
+                raise Refused("in_progress")
+            except Refused:
+                if self.lost or pause is None:
+                    raise
+            await asyncio.sleep(pause)
+
+    def note(self, progress: Callable[[], Checkpoint]) -> None:
+        """It goes with the next write, or soon by itself."""
+        self._unwritten = progress
+        if not (self._soon or self._over):
+            self._soon = asyncio.get_running_loop().call_later(
+                _SOON, lambda: self.keeper.background.start(self._flush())
+            )
+
+    def latest(self) -> Record:
+        if self._unwritten is None:
+            return self.record
+        return replace(self.record, checkpoint=self._unwritten())
 
     async def finish(self, version: bytes, record: Record | None) -> bool:
         """Make the last write. False if the claim was lost. If the store fails, this raises and keeps trying."""
@@ -108,22 +144,53 @@ class Claim:
         return os.urandom(16), None
 
     async def _write(self, version: bytes, record: Record | None) -> bool:
-        try:
-            found = await self.keeper.records.swap(self.flow, self.version, version, record)
-        except NoRoom:
-            if not (record and record.reply and record.phase in ("ended", "freed")):
+        async with self._writing:
+            try:
+                return await self._swap(version, record)
+            except NoRoom:
+                if not (record and record.reply and record.phase in ("ended", "freed")):
+                    raise
+                return await self._swap(version, replace(record, reply=None))  # That it ended matters more than how.
+
+    async def _keep_up(self) -> bool:
+        """Renew the lease, with any progress that is not written yet."""
+        async with self._writing:
+            if self._over:
+                return False
+            if self._soon:
+                self._soon.cancel()
+            progress, record, self._soon, self._unwritten = self._unwritten, self.latest(), None, None
+            try:
+                kept = await self._swap(os.urandom(16) if progress or self._unconfirmed else self.version, record)
+            except BaseException:
+                self._unwritten = self._unwritten or progress
                 raise
-            return await self._write(version, replace(record, reply=None))  # That it ended matters more than how.
-        if found is True:
-            return True
-        log.warning("Record %s is no longer this worker's to write.", self.flow.hex())
+            self.record = record
+            return kept
+
+    async def _swap(self, version: bytes, record: Record | None) -> bool:
+        if version != self.version:
+            self._unconfirmed.add(version)
+        while not self.lost:
+            found = await self.keeper.records.swap(self.flow, self.version, version, record)
+            if found is True:
+                self.version = version
+                self._unconfirmed.clear()
+                return True
+            if found and found.version in self._unconfirmed - {self.version}:  # Only its acknowledgement was lost.
+                self.version = found.version
+            else:
+                log.warning("Record %s is no longer this worker's to write.", self.flow.hex())
+                self.lost = True
         return False
 
+    async def _flush(self) -> None:
+        with contextlib.suppress(Refused):
+            await self._keep_up()
+
     async def _renew(self) -> None:
-        while True:
-            with contextlib.suppress(Refused):
-                if not await self._write(self.version, self.record):
-                    return
+        while not self.lost:
+            await self._flush()
             await asyncio.sleep(self.record.lease / 3)
 
     async def _keep_writing(self, version: bytes, record: Record | None) -> None:

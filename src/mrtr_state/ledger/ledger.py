@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from ..protocol import Effect, InvalidState, Json, Refused, jsontext, limits, outcomes
 from ..telemetry import log
-from ..tokens import FLOW_BYTES, TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
+from ..tokens import TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
 from .background import Background
 from .claims import Claim, Keeper
-from .moves import Attempt, Close, Ending, Move, close, decide, standing
+from .moves import Attempt, Close, Ending, Move, close, decide, may_go_on, standing
 from .rate import Rate
-from .records import Known, Presumed, Record, Records, Seen, open_version
+from .records import About, Checkpoint, Known, Presumed, Record, Records, Seen, open_version
 from .waiting import Waiting
 
 _SPENT_TICKETS = 32  # An older opaque token is invalid, not `already_answered`.
@@ -33,16 +33,27 @@ class Start:
     continuation: Continuation
     answers: Any = None
     claim: Claim | None = None
-    taken_over: bool = False
+    dead: Record | None = None
+    """The record of the leg that this one takes over."""
 
 
 Work = Callable[[Start], Awaitable[Ending]]
+Tell = Callable[[Ending], Awaitable[None]]
+"""Hears how a leg ended, also if its caller has left."""
 
 
 def unknown(flow: bytes, cause: str, detail: str = "") -> Refused:
     """Every `outcome_unknown` of a record names it."""
     log.warning("The outcome of record %s is unknown: %s.", flow.hex(), cause)
     return Refused("outcome_unknown", f"{detail} The server's operator knows it as record {flow.hex()}.".lstrip())
+
+
+def progress(record: Record | None) -> str:
+    """For the caller, and not for the log: a step's key may be made of arguments."""
+    if not (record and (checkpoint := record.checkpoint)):
+        return ""
+    doubt = "" if checkpoint.doubt is None else f" Step in doubt: {checkpoint.doubt!r}."
+    return f"Steps that finished: {', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
 
 
 class Ledger:
@@ -67,7 +78,7 @@ class Ledger:
         seen.record.binding.verify(binding)
         return seen.record.token(*token), seen
 
-    async def run(self, attempt: Attempt, work: Work) -> Ending:
+    async def run(self, attempt: Attempt, work: Work, tell: Tell | None = None) -> Ending:
         """Do `work` if this attempt wins the claim, else repeat the winner's reply. A cancellation stops neither."""
         ended = asyncio.get_running_loop().create_future()
 
@@ -75,14 +86,20 @@ class Ledger:
             if not ended.done():
                 ended.set_exception(unknown(attempt.flow, "its leg is past its time", "It is still running."))
 
-        return await self.background.outlive(self._run(attempt, work, overdue), ended)
+        return await self.background.outlive(self._run(attempt, work, overdue, tell), ended)
 
-    async def begin(self, binding: Binding, continuation: Continuation, reply: Json) -> Json:
+    async def begin(self, flow: bytes, binding: Binding, about: About, continuation: Continuation, reply: Json) -> Json:
         """Record the first question of a flow without a key, and return it with its token."""
         if self._rate and not self._rate.take(binding.principal) and continuation.effect is not Effect.BEGUN:
             raise Refused("rate_limited")
-        flow = os.urandom(FLOW_BYTES)
-        record = Record("open", binding, 0, os.urandom(TICKET_BYTES), continuation=continuation)
+        record = Record(
+            "open",
+            binding,
+            0,
+            os.urandom(TICKET_BYTES),
+            continuation=continuation,
+            about=replace(about, began=self.now()),
+        )
         record, reply = self._with_token(flow, record, reply)
         with contextlib.suppress(Refused):
             if await self.records.swap(flow, None, open_version(record.ticket), record) is True:
@@ -91,16 +108,23 @@ class Ledger:
             raise Refused("outcome_unknown", "It began, and could not be recorded.")
         raise Refused("store_unavailable")
 
-    async def _run(self, attempt: Attempt, work: Work, overdue: Callable[[], None]) -> Ending:
+    async def _run(self, attempt: Attempt, work: Work, overdue: Callable[[], None], tell: Tell | None) -> Ending:
         start = await self._enter(attempt)
-        if not isinstance(start, Start):
-            return Ending(start, Effect.UNSEEN, replayed=True)
-        assert start.claim
-        try:
-            ending = await start.claim.hold(lambda: work(start), overdue)
-        except Exception as error:
-            ending = Ending(None if isinstance(error, Refused) else outcomes.crash(), Effect.UNSEEN, error=error)
-        return await self._close(start.claim, start, ending)
+        if isinstance(start, Start):
+            assert start.claim
+            try:
+                ending = await start.claim.hold(lambda: work(start), overdue)
+            except Exception as error:
+                ending = Ending(None if isinstance(error, Refused) else outcomes.crash(), Effect.UNSEEN, error=error)
+            try:
+                ending = await self._close(start.claim, start, ending)
+            except Refused as refused:
+                ending = Ending(None, ending.effect, error=refused)
+        else:
+            ending = Ending(start, Effect.UNSEEN, replayed=True)
+        if tell:
+            await tell(ending)
+        return ending
 
     async def _enter(self, attempt: Attempt) -> Start | Json:
         """Win the claim, or return the reply to repeat. A swap that fails brings back what is really there."""
@@ -109,8 +133,7 @@ class Ledger:
             known = await self.records.read(flow)
         deadline = asyncio.get_running_loop().time() + self.wait
         for _ in range(LOOKS):
-            expired = self._expired(attempt.token)
-            move = decide(attempt, known, expired=expired)
+            move = decide(attempt, known, self.now())
             match move, known:
                 case Move.CLAIM | Move.TAKE_OVER, _:
                     start = self._start(attempt, known, taken_over=move is Move.TAKE_OVER)
@@ -125,13 +148,13 @@ class Ledger:
                 case Move.REPLAY, Seen(_, Record(reply=bytes(kept))):
                     return dict(jsontext.loads(kept))
                 case _:
-                    raise _refusal(move, flow, known, expired=expired)
+                    raise _refusal(move, flow, known, expired=self._expired(attempt.token))
             known = found
         raise Refused("in_progress")
 
     async def _stake(self, start: Start, attempt: Attempt, known: Known) -> Literal[True] | Seen | None:
         assert start.claim
-        if not (self._rate and attempt.limited) or start.taken_over:
+        if not (self._rate and attempt.limited) or start.dead:
             return await start.claim.stake()
         if not self._rate.take(attempt.binding.principal):
             if known is None and (seen := await self.records.read(attempt.flow)):  # A retry is no new flow.
@@ -143,69 +166,92 @@ class Ledger:
 
     def _start(self, attempt: Attempt, known: Known, *, taken_over: bool) -> Start:
         before = known.record if known else None
-        record = Record("running", attempt.binding, attempt.retain, lease=self.lease)
-        continuation, answers = None, attempt.answers
-        if before and taken_over:  # It runs what the dead worker ran, whichever request found it dead.
-            assert before.answers and before.continuation
-            record = replace(before, lease=self.lease)
-            continuation, answers = before.continuation.after(Effect.BEGUN), json.loads(before.answers)
-        elif before and attempt.token:
-            continuation = before.continuation or attempt.token.continuation
-            assert continuation
-            spent = (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
+        if before and taken_over:
+            return self._take_over(attempt.flow, known, before)
+        record = Record("running", attempt.binding, attempt.retain, lease=self.lease, resumes=attempt.resumes)
+        continuation = Continuation(os.urandom(16), harmless=True)
+        if before and attempt.token:
+            asked = before.continuation or attempt.token.continuation  # An opaque token knows only what it once read.
+            assert asked
+            continuation, spent = asked, (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
             record = replace(record, expires=attempt.token.expires, spent=spent, answered=attempt.answered)
-        continuation = continuation or Continuation(os.urandom(16), harmless=True)
-        if attempt.may_rerun:
-            record = replace(record, continuation=continuation, answers=json.dumps(answers).encode())
-        return Start(continuation, answers, Claim(self.keeper, attempt.flow, known, record), taken_over)
+        if attempt.about:
+            about = replace(attempt.about, began=continuation.began or self.now(), acted=continuation.begun)
+            record = replace(record, about=about)
+        if attempt.may_rerun or attempt.resumes:
+            record = replace(record, continuation=continuation, answers=json.dumps(attempt.answers).encode())
+        return Start(continuation, attempt.answers, Claim(self.keeper, attempt.flow, known, record))
+
+    def _take_over(self, flow: bytes, known: Known, dead: Record) -> Start:
+        """It goes on from the dead leg's checkpoint, or from that leg's start, whichever request found it dead."""
+        record = replace(dead, lease=self.lease)
+        if checkpoint := dead.checkpoint:
+            record = replace(record, checkpoint=replace(checkpoint, ruling=None))
+            continuation, answers = Continuation(checkpoint.seed, checkpoint.journal), None
+        else:
+            assert dead.answers and dead.continuation
+            continuation, answers = dead.continuation, json.loads(dead.answers)
+        return Start(continuation.after(Effect.BEGUN), answers, Claim(self.keeper, flow, known, record), dead)
 
     async def _close(self, claim: Claim, start: Start, ending: Ending) -> Ending:
         """The only place where a claim ends."""
-        how, effect = close(ending, start.continuation.effect, taken_over=start.taken_over)
+        how, effect = close(ending, start.continuation.effect, blind=bool(start.dead and not start.dead.resumes))
         if how is Close.ASK:
             assert ending.continuation and ending.reply
             return Ending(await self._ask(claim, ending.continuation.after(effect), ending.reply), effect)
         version, record = os.urandom(16), replace(claim.record, lease=0)
+        if how is not Close.END or not ending.reply or outcomes.is_failure(ending.reply):
+            record = replace(claim.latest(), lease=0)
         if how in (Close.END, Close.FREE):
-            phase = "freed" if how is Close.FREE else "ended"
-            record = replace(record, phase=phase, reply=_kept(ending.reply), continuation=None, answers=None)
+            record = _ended(record, "freed" if how is Close.FREE else "ended", ending.reply)
         with contextlib.suppress(Refused):  # The ending is true whether or not it gets recorded.
             await claim.finish(*(claim.restored() if how is Close.GIVE_BACK else (version, record)))
+        if claim.lost and record.checkpoint and not (ending.reply and not outcomes.is_failure(ending.reply)):
+            raise Refused("in_progress")  # It failed for the loss of its claim. A resend finds what became of that.
         if how is not Close.ABANDON:
-            return Ending(ending.reply, effect, error=ending.error)
-        if isinstance(ending.error, Refused):
-            raise unknown(claim.flow, _DOUBTS["dead"], ending.error.detail)
-        raise unknown(claim.flow, "its leg crashed, and that leg's answers no longer hold")
+            return Ending(ending.reply, ending.effect if how is Close.GIVE_BACK else effect, error=ending.error)
+        if not isinstance(ending.error, Refused):
+            raise unknown(claim.flow, "its leg crashed, and that leg's answers no longer hold", progress(record))
+        if ending.error.reason == "in_progress" and may_go_on(record, self.now()):
+            raise ending.error
+        raise unknown(claim.flow, _DOUBTS["dead"], f"{ending.error.detail} {progress(record)}".strip())
 
     async def _ask(self, claim: Claim, continuation: Continuation, reply: Json) -> Json:
         """A question goes out only once it is recorded."""
         ticket = os.urandom(TICKET_BYTES)
         record = replace(claim.record, phase="open", ticket=ticket, continuation=continuation, lease=0, answers=None)
-        record, reply = self._with_token(claim.flow, record, reply)
+        record, reply = self._with_token(claim.flow, replace(record, checkpoint=_summary(claim.latest())), reply)
         try:
             if await claim.finish(open_version(ticket), record):
                 return reply
         except Refused:
             raise Refused("in_progress") from None
-        raise unknown(claim.flow, "its worker lost the claim")
+        raise Refused("in_progress") if record.resumes else unknown(claim.flow, "its worker lost the claim")
 
     def _with_token(self, flow: bytes, record: Record, reply: Json) -> tuple[Record, Json]:
-        record = replace(record, expires=milliseconds(self.clock() + self.ttl))
+        assert record.continuation
+        continuation = replace(record.continuation, began=record.about.began if record.about else 0)
+        record = replace(record, expires=milliseconds(self.clock() + self.ttl), continuation=continuation)
         reply = outcomes.with_state(reply, self._issuer.issue(record.token(flow, record.ticket)))
         # The record keeps only what a later request can need.
         kept_reply = jsontext.dumps(reply) if record.retain or record.spent else None
-        continuation = record.continuation if record.retain or self._issuer.points_to(record.continuation) else None
-        return replace(record, reply=kept_reply, continuation=continuation), reply
+        needed = record.retain or self._issuer.points_to(continuation)
+        return replace(record, reply=kept_reply, continuation=continuation if needed else None), reply
+
+    def now(self) -> int:
+        return milliseconds(self.clock())
 
     def _expired(self, token: Token | None) -> bool:
-        return token is not None and milliseconds(self.clock()) >= token.expires
+        return token is not None and self.now() >= token.expires
 
 
 def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Exception:
     if move is Move.INVALID:
         return InvalidState("expired" if expired else "no record")
     if move is Move.UNKNOWN:
-        return unknown(flow, _DOUBTS.get(standing(known), "the store may have rolled it back"))
+        sound = isinstance(known, Seen) and not known.doubtful
+        cause = _DOUBTS.get(standing(known), "the store may have rolled it back")
+        return unknown(flow, cause, progress(known.record) if known and sound else "")
     if move is Move.REPLAY and standing(known).startswith("freed"):
         return Refused("declined", "It had no effect, and its reply could not be kept.")
     if move is Move.REPLAY:
@@ -220,6 +266,16 @@ def _open_question(record: Record) -> Json:
     assert record.continuation
     questions, kept = jsontext.loads(record.continuation.questions), jsontext.loads(record.continuation.kept)
     return outcomes.question({key: request for key, request in questions.items() if key not in kept})
+
+
+def _ended(record: Record, phase: Literal["ended", "freed"], reply: Json | None) -> Record:
+    summary = None if reply and not outcomes.is_failure(reply) else _summary(record)
+    return replace(record, phase=phase, reply=_kept(reply), continuation=None, answers=None, checkpoint=summary)
+
+
+def _summary(record: Record) -> Checkpoint | None:
+    """What the operator needs of a leg that nobody will take over."""
+    return replace(record.checkpoint, seed=b"", journal=None) if record.checkpoint else None
 
 
 def _kept(reply: Json | None) -> bytes | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..protocol import Effect, Json, Refused
 from ..tokens import Binding, Continuation, Token
-from .records import Known, Presumed, Record, Seen
+from .records import About, Known, Presumed, Record, Seen
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -27,6 +27,9 @@ class Attempt:
     known: Known = None
     limited: bool = False
     """Whether it would count as a new flow of its principal."""
+    about: About | None = None
+    resumes: bool = False
+    """Whether its handler is known to have all its effects in steps."""
 
 
 Move = Enum("Move", "CLAIM TAKE_OVER ASK_AGAIN REPLAY WAIT INVALID ANSWERED CONFLICT UNKNOWN")
@@ -50,13 +53,26 @@ _MOVES = {
 # fmt: on
 
 
-def decide(attempt: Attempt, known: Known, *, expired: bool) -> Move:
-    """`expired` says whether the attempt has a token that is past its time."""
-    column = _column(attempt, known.record if known else None, expired)
-    return _MOVES[standing(known, may_rerun=attempt.may_rerun and not expired)][_COLUMNS.index(column)]
+def decide(attempt: Attempt, known: Known, now: int) -> Move:
+    expired = attempt.token is not None and now >= attempt.token.expires
+    record = known.record if known else None
+    goes_on = record is not None and not expired and may_go_on(record, now, may_rerun=attempt.may_rerun)
+    return _MOVES[standing(known, goes_on=goes_on)][_COLUMNS.index(_column(attempt, record, expired))]
 
 
-def standing(known: Known, *, may_rerun: bool = False) -> str:
+def may_go_on(record: Record, now: int, *, may_rerun: bool = False) -> bool:
+    """Whether another worker may take this record's leg over, if it is dead."""
+    checkpoint = record.checkpoint
+    if checkpoint is None:
+        return record.answers is not None and (may_rerun or record.resumes)
+    if checkpoint.journal is None:
+        return False
+    if checkpoint.ruling:
+        return True
+    return not 0 < checkpoint.until <= now and (may_rerun or (record.resumes and checkpoint.repeatable))
+
+
+def standing(known: Known, *, goes_on: bool = False) -> str:
     """The record's row in the table."""
     if known is None:
         return "missing"
@@ -69,7 +85,7 @@ def standing(known: Known, *, may_rerun: bool = False) -> str:
         return f"{phase}, doubtful" if known.doubtful and phase != "ended" else phase
     if known.alive:
         return "running"
-    return "dead, may go on" if may_rerun and known.record.answers is not None and not known.doubtful else "dead"
+    return "dead, may go on" if goes_on and not known.doubtful else "dead"
 
 
 def _column(attempt: Attempt, record: Record | None, expired: bool) -> str:
@@ -92,6 +108,8 @@ class Ending:
     """With it, `reply` is a question. The ledger adds its token."""
     error: Exception | None = None
     """For the caller to raise. A resend gets `reply`."""
+    resumable: bool = False
+    """Whether it failed in a step that a retry may try again."""
     rejected: bool = False
     """Whether an answer was found wanting."""
     replayed: bool = False
@@ -104,19 +122,26 @@ class Close(Enum):
     """The record is as before the claim, so the same token or key works again."""
     ABANDON = auto()
     """It is as a crash would leave it."""
+    SUSPEND = auto()
+    """The same, but the caller hears why."""
     ASK = auto()
     FREE = auto()
     END = auto()
 
 
-def close(ending: Ending, before: Effect, *, taken_over: bool) -> tuple[Close, Effect]:
-    """What becomes of a claim's record, and what the whole flow may have done. `before` is as the claim found it."""
+def close(ending: Ending, before: Effect, *, blind: bool) -> tuple[Close, Effect]:
+    """What becomes of a claim's record, and what the whole flow may have done. `before` is as the claim found it.
+
+    A `blind` leg was taken over from a handler that may have acted outside its steps.
+    """
     effect = Effect.BEGUN if before is Effect.BEGUN else ending.effect
     if ending.effect is Effect.NOT_REACHED:
         return Close.GIVE_BACK, before
     if ending.reply is None and isinstance(ending.error, Refused):
         return Close.ABANDON, effect
-    if taken_over and ending.rejected:  # Perhaps by the dead leg's own effect, such as the room that it took.
+    if ending.resumable:
+        return Close.SUSPEND, effect
+    if blind and ending.rejected:  # Perhaps by the dead leg's own effect, such as the room that it took.
         return Close.ABANDON, effect
     if ending.continuation:
         return Close.ASK, effect

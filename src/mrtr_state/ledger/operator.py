@@ -1,10 +1,14 @@
-"""What whoever is on call may do to a record. Each refusal is a `ValueError` that names its cause."""
+"""What whoever is on call may see of a record, and do to it. Each refusal is a `ValueError` that names its cause."""
 
 import os
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 
-from ..protocol import jsontext
-from .moves import may_forget, standing
-from .records import Records
+from msgspec.structs import replace
+
+from ..protocol import Json, jsontext, limits, outcomes
+from .moves import may_forget, may_go_on, standing
+from .records import Record, Records, Ruling, Seen
 
 _WHY_NOT = {
     "missing": "The store has no such record.",
@@ -13,12 +17,107 @@ _WHY_NOT = {
     "open": "That flow waits for an answer, and goes on when it gets one. Nothing was changed.",
     "ended": "That call has ended after all, and a retry gets its result. Nothing was changed.",
 }
+_STUCK = ("dead", "resumable", "settled", "rolled back", "unreadable", "unknown")
 
 
-async def free(records: Records, flow: bytes) -> None:
+def describe(flow: bytes, seen: Seen, now: int) -> Json:
+    """It has no arguments, answers or results."""
+    about, checkpoint = (seen.record.about, seen.record.checkpoint) if seen.record else (None, None)
+    steps = dict.fromkeys(checkpoint.finished if checkpoint else (), "finished")
+    if checkpoint and checkpoint.doubt is not None:
+        steps[checkpoint.doubt] = "running" if seen.alive else "in doubt"
+        if checkpoint.ruling:
+            steps[checkpoint.doubt] = "settled as not run" if checkpoint.ruling.result is None else "settled as run"
+    return {
+        "record": flow.hex(),
+        "phase": (phase := _phase(seen, now)),
+        "stuck": phase in _STUCK,
+        "name": about.name if about else None,
+        "principal": about.principal if about else None,
+        "began": datetime.fromtimestamp(about.began // 1000, UTC).isoformat() if about else None,
+        "keyed": bool(seen.record.retain) if seen.record else None,
+        "steps": steps,
+    }
+
+
+async def listing(records: Records, now: int) -> AsyncIterator[Json]:
+    async for flow, seen in records.scan():
+        if not (seen.record and seen.record.is_window):
+            yield describe(flow, seen, now)
+
+
+async def show(records: Records, flow: bytes, now: int) -> Json:
+    if (seen := await records.read(flow)) is None:
+        raise ValueError(_WHY_NOT["missing"])
+    return describe(flow, seen, now)
+
+
+async def free(records: Records, flow: bytes, *, force: bool = False) -> None:
     seen = await records.read(flow)
-    reply = jsontext.loads(seen.record.reply or b"{}") if seen and seen.record else {}
-    if not (seen and may_forget(seen, failed="error" in reply)):
+    reply = _reply(seen)
+    if not (seen and seen.record and may_forget(seen, failed=bool(reply) and outcomes.is_failure(reply))):
         raise ValueError(_WHY_NOT[standing(seen)])
-    if await records.swap(flow, seen.version, os.urandom(16), None) is not True:
-        raise ValueError("The record has just changed. Nothing was freed: check its outcome again.")
+    if (done := _done(seen.record)) and not force:
+        raise ValueError(
+            f"{done}, and would run again under new downstream keys. Use `mrtr-state settle` to go on from there, "
+            "or add --force. Nothing was changed."
+        )
+    await _write(records, flow, seen, None)
+
+
+async def settle(
+    records: Records, flow: bytes, step: str, result: bytes | None, now: int, *, rerun_handler: bool
+) -> None:
+    """`result` is JSON, or `None` for a step that did not run."""
+    seen = await records.read(flow)
+    if not (seen and (record := seen.record)) or standing(seen) != "dead" or seen.doubtful:
+        raise ValueError(
+            _WHY_NOT.get(standing(seen), "That record was freed or may be rolled back, so it cannot go on.")
+        )
+    if not (checkpoint := record.checkpoint) or checkpoint.journal is None:
+        raise ValueError("That leg left no checkpoint to go on from. Finish or undo its work by hand, or use `free`.")
+    if checkpoint.doubt is not None and step != checkpoint.doubt and step.strip() != checkpoint.doubt.strip():
+        raise ValueError(f"The step in doubt is {checkpoint.doubt!r}. Nothing was changed.")
+    if checkpoint.doubt is None and (result is not None or step in checkpoint.finished):
+        raise ValueError("No step is in doubt. To let the flow go on, name its next step with --not-run.")
+    if not record.retain and now >= record.expires:
+        raise ValueError(
+            "No request can come for it any more: it has no key, and its token has expired. Finish it by hand."
+        )
+    if not (record.resumes or rerun_handler):
+        raise ValueError(
+            "Its handler has no resume=True, and going on runs the code outside its steps again. If that is safe, add "
+            "--rerun-handler."
+        )
+    if result is not None and len(result) > limits.STATE_BYTES:
+        raise ValueError("A result may take 1 MiB.")
+    await _write(records, flow, seen, replace(record, lease=0, checkpoint=replace(checkpoint, ruling=Ruling(result))))
+
+
+def _phase(seen: Seen, now: int) -> str:
+    row, record = standing(seen), seen.record
+    if seen.doubtful and row not in ("ended", "running", "unreadable"):
+        return "rolled back"
+    if record and row == "dead" and may_go_on(record, now) and (record.retain or now < record.expires):
+        return "settled" if record.checkpoint and record.checkpoint.ruling else "resumable"
+    if row == "ended" and (reply := _reply(seen)) and outcomes.is_failure(reply):
+        return "unknown" if outcomes.label(reply) == "outcome_unknown" else "failed"
+    return row
+
+
+def _reply(seen: Seen | None) -> Json:
+    return dict(jsontext.loads(seen.record.reply)) if seen and seen.record and seen.record.reply else {}
+
+
+def _done(record: Record) -> str:
+    checkpoint = record.checkpoint
+    if checkpoint and checkpoint.finished:
+        return f"Step {checkpoint.finished[-1]!r} has finished"
+    if checkpoint and checkpoint.ruling and checkpoint.ruling.result is not None:
+        return f"Step {checkpoint.doubt!r} is settled as run"
+    return "A step of an earlier leg has finished" if record.about and record.about.acted else ""
+
+
+async def _write(records: Records, flow: bytes, seen: Seen, record: Record | None) -> None:
+    if await records.swap(flow, seen.version, os.urandom(16), record) is not True:
+        raise ValueError("The record has just changed, so nothing was done. Look at it again.")

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Literal
@@ -16,8 +18,42 @@ from ..telemetry import add_store_time, log
 from ..tokens import Binding, Continuation, KeyRing, Token, pack
 
 _DEADLINE = 4.5
+_DAY = 86_400
 _PROBE = 4096  # bytes
 _PURPOSE = b"mrtr-state record "
+
+
+class About(msgspec.Struct, array_like=True, frozen=True):
+    """For the operator."""
+
+    name: str
+    principal: str | None
+    began: int = 0
+    acted: bool = False
+    """Whether the flow had begun a step before its latest leg."""
+
+
+class Ruling(msgspec.Struct, array_like=True, frozen=True):
+    """The operator's word on the step in doubt. It lets one request go on."""
+
+    result: bytes | None
+    """JSON, or nothing if the step did not run."""
+
+
+class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
+    """How far a leg has got."""
+
+    seed: bytes
+    journal: bytes | None
+    """The handler's state, with its answers. Without it, the leg cannot go on."""
+    finished: tuple[str, ...] = ()
+    doubt: str | None = None
+    """The step that has begun, and has no result."""
+    repeatable: bool = True
+    """Whether that step, if there is one, is safe to run again."""
+    until: int = 0
+    """When it stops being so, if ever."""
+    ruling: Ruling | None = None
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
@@ -40,6 +76,12 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     lease: float = 0
     answers: bytes | None = None
     """JSON: the running leg's answers, if it may be run again after a crash."""
+    about: About | None = None
+    resumes: bool = False
+    """Whether the running handler has all its effects in steps."""
+    checkpoint: Checkpoint | None = None
+    is_window: bool = False
+    """Whether it is no flow, but the latest call within a repeat window."""
 
     def token(self, flow: bytes, ticket: bytes) -> Token:
         return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)
@@ -93,7 +135,7 @@ class Records:
 
     def __init__(self, store: Store, ring: KeyRing, ttl: float) -> None:
         self.store = store
-        self._ring = ring
+        self.ring = ring
         self._ttl = ttl
         self._can_hang = type(store) is not MemoryStore
 
@@ -106,11 +148,23 @@ class Records:
         """Write the record, or remove the entry for `None`. If `expected` is not there, return what is."""
         data, lifetime, keyed = b"", 0.0, False
         if record:
-            data = self._ring.encrypt(_PURPOSE + flow, pack(record))
+            data = self.ring.encrypt(_PURPOSE + flow, pack(record))
             lifetime, keyed = self._lifetime(record), bool(record.retain)
         trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
         found = await self._trip(trip)
         return True if found is True else self._decrypt(flow, found)
+
+    async def scan(self) -> AsyncIterator[tuple[bytes, Seen]]:
+        if not hasattr(self.store, "page"):
+            raise ValueError("This store cannot list its records.")
+        cursor = None
+        while True:
+            entries, cursor = await self._trip(self.store.page(cursor))
+            for id, entry in entries:
+                if re.fullmatch("[0-9a-f]{64}", id) and (seen := self._decrypt(bytes.fromhex(id), entry, quiet=True)):
+                    yield bytes.fromhex(id), seen
+            if cursor is None:
+                return
 
     async def ping(self) -> None:
         """A full store still reads, so this makes an entry, as a new flow would."""
@@ -123,15 +177,17 @@ class Records:
             return record.retain or self._ttl
         if record.phase == "open" and record.continuation and record.continuation.harmless:
             return self._ttl  # If it is abandoned, there is nothing to remember.
-        return max(record.retain, self._ttl) + record.lease
+        stuck = _DAY if record.phase == "running" and record.about else 0  # If it dies, someone must get to see it.
+        return max(record.retain, self._ttl, stuck) + record.lease
 
-    def _decrypt(self, flow: bytes, entry: Entry | None) -> Seen | None:
+    def _decrypt(self, flow: bytes, entry: Entry | None, *, quiet: bool = False) -> Seen | None:
         if entry is None:
             return None
         try:
-            record = _unpack(self._ring.decrypt(_PURPOSE + flow, entry.data))
+            record = _unpack(self.ring.decrypt(_PURPOSE + flow, entry.data))
         except InvalidState as error:
-            log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)
+            if not quiet:
+                log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)
             record = None
         return Seen(entry.version, record, entry.age, entry.doubtful)
 

@@ -19,7 +19,7 @@ class Waiting:
         key = (loop, flow, seen.version)
         if (patience := deadline - loop.time()) > 0:
             if key not in self._polls:
-                self._polls[key] = self._background.start(self._poll(flow, seen.version, deadline))
+                self._polls[key] = self._background.start(self._poll(flow, deadline))
                 self._polls[key].add_done_callback(lambda _: self._polls.pop(key))
             done, _ = await asyncio.wait([self._polls[key]], timeout=patience)
             with contextlib.suppress(Refused):  # The leg is running, so "nothing ran" would be untrue.
@@ -27,12 +27,12 @@ class Waiting:
                     return poll.result()
         raise Refused("in_progress")
 
-    async def _poll(self, flow: bytes, version: bytes, deadline: float) -> Seen | None:
+    async def _poll(self, flow: bytes, deadline: float) -> Seen | None:
         pause = 0.004
         while True:
             await asyncio.sleep(pause)
             found = await self._records.read(flow)
-            running = found is not None and found.version == version and found.alive
+            running = found is not None and found.alive  # Each of its checkpoints has another version.
             if not running or asyncio.get_running_loop().time() >= deadline:
                 return found
             pause = min(2 * pause, 0.1)

@@ -57,6 +57,10 @@ def is_question(reply: Json) -> bool:
     return bool(reply.get("result", {}).get("resultType") == "input_required")
 
 
+def is_failure(reply: Json) -> bool:
+    return "error" in reply or (isinstance(reply["result"], dict) and bool(reply["result"].get("isError")))
+
+
 def says_no_effect(reply: Json) -> bool:
     return notes(reply).get(NO_EFFECT) is True or reply.get("error", {}).get("code") == URL_ELICITATION_REQUIRED
 
@@ -66,7 +70,7 @@ def label(reply: Json) -> str:
     reason = notes(reply).get(REASON if "result" in reply else "reason")
     if isinstance(reason, str) and (reason in SENTENCES or reason == "invalid_request_state"):
         return reason
-    if "error" in reply or reply["result"].get("isError"):
+    if is_failure(reply):
         return "error"
     return "asked" if is_question(reply) else "completed"
 

@@ -1,20 +1,20 @@
-"""Where records live. `RedisStore` needs the `redis` extra, and is imported on first use."""
+"""Where records live. `RedisStore` and `PostgresStore` each need an extra, and are imported on first use."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .contract import Entry, Store, StoreError
 from .memory import MemoryStore
 from .sqlite import SQLiteStore
 
-__all__ = ["Entry", "MemoryStore", "RedisStore", "SQLiteStore", "Store", "StoreError"]
+__all__ = ["Entry", "MemoryStore", "PostgresStore", "RedisStore", "SQLiteStore", "Store", "StoreError"]
 
 if TYPE_CHECKING:
+    from .postgres import PostgresStore
     from .redis import RedisStore
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "RedisStore":
+        if name not in ("PostgresStore", "RedisStore"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .redis import RedisStore
-
-        return RedisStore
+        return getattr(import_module(f".{name.removesuffix('Store').lower()}", __name__), name)

@@ -14,6 +14,11 @@ class Entry:
     """True if the store may have lost a later write to this entry. Writing it again does not clear the doubt."""
 
 
+Page = tuple[list[tuple[str, Entry]], str | None]
+"""Some entries with their ids, and the cursor of the next page, or `None` after the last."""
+PAGE = 200
+
+
 class StoreError(Exception):
     """A store's failure, with a message that is safe to log. Of any other exception, only the type is logged."""
 
@@ -24,7 +29,10 @@ class StoreFull(StoreError):
 
 @runtime_checkable
 class Store(Protocol):
-    """A map from ids to entries that expire. The guard cancels a call that takes more than 4.5 seconds."""
+    """A map from ids to entries that expire. The guard cancels a call that takes more than 4.5 seconds.
+
+    For `mrtr-state list`, a store may also have `async def page(self, cursor: str | None) -> Page`.
+    """
 
     async def read(self, id: str) -> Entry | None:
         """The entry, unless there is none or it has expired."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from .contract import Entry
+from .contract import PAGE, Entry, Page
 from .sqlite_writer import Writer
 
 T = TypeVar("T")
@@ -51,6 +51,18 @@ class SQLiteStore:
             return True
 
         return await self._run(work, writes=True)
+
+    async def page(self, cursor: str | None) -> Page:
+        def work(db: sqlite3.Connection, now: float) -> Page:
+            query = (
+                "SELECT id, version, data, written FROM mrtr_state_v1 WHERE id > ? AND +expires > ? ORDER BY id LIMIT ?"
+            )
+            rows = db.execute(query, (cursor or "", now, PAGE)).fetchall()
+            return [(row[0], Entry(row[1], row[2], max(0.0, now - row[3]))) for row in rows], rows[-1][
+                0
+            ] if rows else None
+
+        return await self._run(work, writes=False)
 
     async def aclose(self) -> None:
         if writer := self._writers.pop(os.getpid(), None):

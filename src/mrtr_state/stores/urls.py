@@ -21,7 +21,11 @@ def open_store(url: str) -> Store | None:
             from .redis import RedisStore
 
             return RedisStore(url)
+        case "postgresql" | "postgres" if separator:
+            from .postgres import PostgresStore
+
+            return PostgresStore(url)
     raise ValueError(
         'store= or MRTR_STATE_STORE must be "memory://", "sqlite:///relative/path", "sqlite:////absolute/path", '
-        '"redis://host", "rediss://host" or "none", without quotes.'
+        '"redis://host", "rediss://host", "postgresql://host/database" or "none", without quotes.'
     )

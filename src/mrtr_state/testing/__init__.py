@@ -1,6 +1,7 @@
 """Aids for the tests of your handlers and stores. They need no test framework and no server."""
 
 from .contract import check_store
+from .crashing import crashes
 from .player import run
 
-__all__ = ["check_store", "run"]
+__all__ = ["check_store", "crashes", "run"]

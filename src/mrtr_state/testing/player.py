@@ -1,13 +1,15 @@
 """Plays the client for an `@interactive` handler."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from unittest.mock import Mock
 
 from pydantic_core import to_jsonable_python
 
+from ..flow.decorator import resumes
 from ..flow.values import Codec, stub_codec
-from ..guard.guard import Guard
+from ..guard.guard import Guard, doors_of
+from ..guard.host import Host
 from ..protocol import Call, Json, LegEnded, Refused, outcomes
 from ..validation.answers import ROOTS, SAMPLE
 
@@ -40,35 +42,46 @@ async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **
     `confirm` and `visit`, text for `sample`, URIs for `roots`, `None` to decline, or a wire dict with an `action`.
     An iterator gives one answer for each time that the key is asked. A function is called with the message.
     """
-    guard, kept = Guard(store="memory://"), _Kept()
-    returned: list[T] = []
-    failures: list[BaseException] = []
+    return await Player(fn, answers, arguments).play(Guard(store="memory://"), {})
 
-    async def handler(call: Call) -> Json:
-        reset = stub_codec.set(kept.for_mock)
+
+class Player(Generic[T]):
+    """One flow's client. It can play on from one guard to the next."""
+
+    def __init__(self, fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], arguments: Json) -> None:
+        self._fn, self._answers, self._arguments, self._kept = fn, answers, arguments, _Kept()
+        self._returned: list[T] = []
+        self._failures: list[BaseException] = []
+
+    async def play(self, guard: Guard, sent: Json) -> T:
+        token = responses = None
+        host = Host()
+        host.resumes = resumes(self._fn)
+        while True:
+            call = Call("tools/call", "test", sent, token=token, answers=responses)
+            reply = await doors_of(guard).own().serve(call, self._handler, host)
+            result = reply.get("result")
+            reason = result and result.get("_meta", {}).get(outcomes.REASON)
+            if self._failures:
+                raise self._failures[-1]
+            if result is None:
+                raise RuntimeError("The guard could not send the handler's question. Its log says why.")
+            if reason:
+                raise Refused(reason, result["content"][0]["text"].removeprefix(str(Refused(reason))).strip())
+            if not outcomes.is_question(reply):
+                return self._returned[-1]
+            token = result["requestState"]
+            responses = {key: _response(key, each, self._answers) for key, each in result["inputRequests"].items()}
+
+    async def _handler(self, call: Call) -> Json:
+        reset = stub_codec.set(self._kept.for_mock)
         try:
-            returned[:] = [await fn(**arguments)]
+            self._returned.append(await self._fn(**self._arguments))
         except LegEnded as ended:
-            failures.extend([ended.__cause__] if ended.__cause__ else [])
+            self._failures += [ended.__cause__] if ended.__cause__ else []
         finally:
             stub_codec.reset(reset)
         return {"result": {}}
-
-    token = responses = None
-    while True:
-        call = Call("tools/call", "test", {}, token=token, answers=responses)
-        reply = await guard.handle(call, handler)
-        if failures:
-            raise failures[0]
-        result = reply.get("result")
-        if result is None:
-            raise RuntimeError("The guard could not send the handler's question. Its log says why.")
-        if reason := result.get("_meta", {}).get(outcomes.REASON):
-            raise Refused(reason, result["content"][0]["text"].removeprefix(str(Refused(reason))).strip())
-        if not outcomes.is_question(reply):
-            return returned[0]
-        token = result["requestState"]
-        responses = {key: _response(key, request, answers) for key, request in result["inputRequests"].items()}
 
 
 def _response(key: str, request: Json, answers: Mapping[str, Any]) -> Any:

@@ -33,6 +33,10 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     harmless: bool = False
     begun: bool = False
     """With `harmless`, the stored form of `effect`."""
+    began: int = 0
+    """When the flow did."""
+    saw: bytes | None = None
+    """The version of the repeat window's record, as the last leg found it."""
 
     @property
     def effect(self) -> Effect:

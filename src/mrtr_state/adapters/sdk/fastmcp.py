@@ -23,6 +23,7 @@ from mcp.server.auth.provider import AccessToken
 from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourceRequestParams
 
+from ...flow.decorator import resumes
 from ...protocol import Call, Json, Refused
 from ...telemetry import log
 from ..params import name_field
@@ -95,8 +96,8 @@ class _Target(NamedTuple):
                 return await server.get_tool_by_hash(*alias, version=version)
             return tool
 
-    async def authorize(self) -> None:
-        """Pass `auth=` and each `AuthMiddleware`, down through mounted servers, without running the handler."""
+    async def authorize(self) -> Any:
+        """Pass `auth=` and each `AuthMiddleware`, down through mounted servers, and return what would run."""
 
         async def arrive(context: Any) -> None:
             """Getting here is the whole test."""
@@ -110,10 +111,13 @@ class _Target(NamedTuple):
                 async with FastMCPContext(fastmcp=self.server) as context:
                     passing = MiddlewareContext(message=message, method=self.method, fastmcp_context=context)
                     await middleware(passing, arrive)
+        found = component
         while isinstance(component, TransformedTool):
             component = component.parent_tool
         if name := self._name_in_mounted_server(component):
-            await _Target(component._server, self.method, name, component.version).authorize()
+            inner = await _Target(component._server, self.method, name, component.version).authorize()
+            return inner if found is component else found  # A transform may act by itself.
+        return found
 
     def _name_in_mounted_server(self, component: object) -> str | None:
         if isinstance(component, (mounts.FastMCPProviderTool, mounts.FastMCPProviderPrompt)):
@@ -132,7 +136,7 @@ class _FastMCPHost(RequestHost):
 
     async def admit(self, call: Call) -> None:
         try:
-            await self._target.authorize()
+            self.resumes = resumes(getattr(await self._target.authorize(), "fn", None))
         except InsufficientScopeError as error:  # The client can ask its user for exactly these.
             raise Refused("forbidden", f"That is, not without more scopes. {error}") from None
         except AuthorizationError:

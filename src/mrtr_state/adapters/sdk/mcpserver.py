@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ...flow.decorator import resumes
 from ...protocol import Call
 from .middleware import Context, Middleware, RequestHost, definition
 
@@ -22,6 +23,10 @@ class MCPServerMiddleware(Middleware):
 
 
 class _MCPServerHost(RequestHost):
+    async def admit(self, call: Call) -> None:
+        if call.method == "tools/call":
+            self.resumes = resumes(getattr(self.middleware.server._tool_manager.get_tool(call.name), "fn", None))
+
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         # The public way builds every tool's definition. It remains for a subclass that lists tools of its own.
         tool = self.middleware.server._tool_manager.get_tool(call.name)

@@ -6,6 +6,7 @@ asyncio's own pipes take no regular file, and people do try a server with `< req
 import asyncio
 import itertools
 import os
+import re
 import secrets
 from collections.abc import Callable
 
@@ -69,6 +70,11 @@ class Peer:
         if (waiting := self._waiting.get(id)) and not waiting.done():
             waiting.set_result(reply)
 
+    def spoiled(self, line: bytes) -> None:
+        """A line that is no JSON may hold a reply, as after a `print` without a line end."""
+        for id in re.findall(rb'"(%s\d+)"' % self._prefix.encode(), line):
+            self.resolve(id.decode(), {})
+
     def pause(self, paused: bool) -> None:
         if paused != self._paused and not self.ended.is_set():
             self._paused = paused
@@ -105,7 +111,9 @@ class Peer:
         except BlockingIOError:
             pass
         except OSError:
-            return self._stop_writing()
+            self._stop_writing()
+            self._loop.call_later(1, self.end)  # It reads no more, so it is done once its last words are read.
+            return
         if self._unsent:
             self.flushed.clear()
             self._loop.add_writer(self._writing, self._flush)

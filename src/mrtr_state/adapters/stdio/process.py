@@ -1,7 +1,6 @@
 """The life of `wrap` and of the server that it starts."""
 
 import asyncio
-import contextlib
 import os
 import pwd
 import selectors
@@ -9,11 +8,11 @@ import signal
 import socket
 import subprocess
 from collections.abc import Awaitable, Sequence
-from pathlib import Path
 
 from ...guard.entrance import Entrance
 from ...guard.guard import Guard, doors_of
 from ..jsonrpc import REQUEST_BYTES, RESPONSE_BYTES
+from .family import Family
 from .peer import Peer
 from .relay import Relay
 
@@ -56,24 +55,32 @@ async def _run(
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, signalled.set)
     exited = loop.run_in_executor(None, process.wait)
+    family = Family(process.pid)
+    meeting = asyncio.create_task(
+        family.meet_after(relay.server_spoke)
+    )  # A launcher that dies takes the trail with it.
     await _first(None, host.ended.wait(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
 
     died = exited.done() or server.ended.is_set()
-    family = _family(process.pid)
+    meeting.cancel()
+    family.meet()
     host.end()
     if not died:
         await _first(_PATIENCE, _calls_over(relay), signalled.wait())
         if relay.has_claims:
             await _first(None, guard.aclose(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
-        await _first(_PATIENCE, server.flushed.wait())
+        await _first(_PATIENCE, server.flushed.wait(), signalled.wait())
     server.close_output()
     for number in (signal.SIGTERM, signal.SIGKILL):
-        await _first(_PATIENCE, asyncio.gather(asyncio.shield(exited), server.ended.wait()))
-        if exited.done() and server.ended.is_set():
-            break
-        for pid in (*([] if exited.done() else [process.pid]), *family):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
+        patience = _PATIENCE / 2 if signalled.is_set() else _PATIENCE  # The host's own SIGKILL is near.
+        await _first(
+            patience,
+            asyncio.gather(
+                asyncio.shield(exited), server.ended.wait(), *([family.gone()] if number == signal.SIGKILL else [])
+            ),
+        )
+        process.send_signal(number)
+        family.send_signal(number)
     server.end()
     await _first(5, _calls_over(relay))
     await _first(5, guard.aclose())
@@ -93,15 +100,6 @@ async def _first(seconds: float | None, *events: Awaitable[object]) -> None:
 async def _calls_over(relay: Relay) -> None:
     if relay.calls:
         await asyncio.wait(relay.calls.values())
-
-
-def _family(pid: int) -> list[int]:
-    """Its descendants, where /proc tells. A launcher such as npx does not pass every signal on."""
-    children: list[int] = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return [each for child in children for each in (child, *_family(child))]
 
 
 def _principal() -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import sys
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +44,7 @@ class Relay:
         self._forwarded: set[_Forwarded] = set()
         self._session: Json = {"protocol_version": "2025-03-26", "capabilities": {}}
         self._initialize: object = object()  # its id
+        self.server_spoke = asyncio.Event()
         host.other, server.other = server, host
         host.listen(self._from_host)
         server.listen(self._from_server)
@@ -73,6 +74,7 @@ class Relay:
     def _from_server(self, line: bytes | Unread) -> None:
         if isinstance(line, Unread):
             return self._reject(self.server, line, jsonrpc.Malformed("A message of the server may take 32 MiB."))
+        self.server_spoke.set()
         message = jsonrpc.from_server(line)
         match message:
             case {"id": id} if "method" not in message and self.server.owns(id):
@@ -89,11 +91,9 @@ class Relay:
             case {"id": id, "result": {"protocolVersion": str(version)}} if id == self._initialize:
                 self._session["protocol_version"] = version
             case _ if "jsonrpc" not in message:
-                sys.stderr.buffer.write(line + b"\n")
-                sys.stderr.buffer.flush()
-                if self.server.owns(id := Unread.of(line).id):
-                    self.server.resolve(str(id), {})
-                return None
+                with contextlib.suppress(OSError):
+                    os.write(2, line + b"\n")
+                return self.server.spoiled(line)
         self.host.write(line)
 
     def _reject(self, sender: Peer, line: Unread, malformed: jsonrpc.Malformed) -> None:

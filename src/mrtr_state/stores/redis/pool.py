@@ -63,6 +63,22 @@ class Pool:
             self._idle.setdefault(address, []).append(line)
             return result
 
+    async def scan(self, pattern: str, cursor: str | None, count: int) -> tuple[list[bytes], str | None]:
+        """Some keys, one primary after another. The cursor is the primary's number and its own cursor."""
+        number, position = map(int, (cursor or "0 0").split())
+        nodes: list[Any] = [None]
+        if isinstance(self._client, RedisCluster):
+            await self._owner("")
+            nodes = sorted(self._client.get_primaries(), key=lambda node: node.name)
+        node = nodes[number]
+        line = self._line(node, node and (node.host, node.port))
+        try:
+            ((following, keys),) = await line.send(("SCAN", position, "MATCH", pattern, "COUNT", count))
+        finally:
+            await line.connection.disconnect(nowait=True)
+        number += int(following) == 0
+        return keys, f"{number} {int(following)}" if number < len(nodes) else None
+
     async def forget_servers(self) -> None:
         """After one connection failed, the others may lead to a server that is gone or no longer the primary."""
         idle, self._idle, self._lost = self._idle, {}, True

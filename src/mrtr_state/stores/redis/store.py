@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import math
 import os
+import re
 from functools import partial
 from importlib.resources import files
 from typing import Any, Literal
 
 from redis import exceptions
 
-from ..contract import Entry, StoreError, StoreFull
+from ..contract import PAGE, Entry, Page, StoreError, StoreFull
 from .lineage import Lineage, fields
 from .pool import Line, Pool
 from .urls import Factory, Options, parse
@@ -78,6 +79,16 @@ class RedisStore:
         arguments = (expected or b"", version, data, math.ceil(ttl * 1000), int(claim))
         reply = await self._run(id, arguments, check_eviction=claim and keyed and self._options.check_eviction)
         return True if reply == 1 else _entry(reply)
+
+    async def page(self, cursor: str | None) -> Page:
+        prefix = self._options.prefix
+        try:
+            keys, cursor = await self._pool().scan(re.sub(r"([*?\[\]\\])", r"\\\1", prefix) + "*", cursor, PAGE)
+        except exceptions.RedisError as error:
+            raise StoreError(f"Redis failed with {type(error).__name__}. Listing needs +scan in the ACL.") from None
+        ids = [key.decode(errors="replace").removeprefix(prefix) for key in keys]
+        entries = await asyncio.gather(*map(self.read, ids))
+        return [(id, entry) for id, entry in zip(ids, entries, strict=True) if entry], cursor
 
     async def aclose(self) -> None:
         if pool := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):

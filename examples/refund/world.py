@@ -1,0 +1,22 @@
+"""Stand-ins for a bank that takes idempotency keys, and for a mail server that does not."""
+
+from examples.rig.database import Database
+
+db = Database("""
+CREATE TABLE IF NOT EXISTS payments (id TEXT, key TEXT UNIQUE);
+CREATE TABLE IF NOT EXISTS entries (id TEXT);
+CREATE TABLE IF NOT EXISTS mails (id TEXT);
+""")
+
+
+def bank_refund(order: str, key: str) -> None:
+    db.run("INSERT OR IGNORE INTO payments VALUES (?, ?)", order, key)
+
+
+def send_mail(order: str) -> None:
+    db.run("INSERT INTO mails VALUES (?)", order)
+
+
+def effects(order: str) -> list[int]:
+    """How many payments, entries and mails there really are."""
+    return [len(db.run(f"SELECT * FROM {table} WHERE id = ?", order)) for table in ("payments", "entries", "mails")]

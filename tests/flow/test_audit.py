@@ -1,0 +1,64 @@
+import pytest
+from mcp import Client
+from mcp.server import MCPServer
+
+from mrtr_state import Flow, Guard, Policy, interactive, protect
+from tests.clients import User
+from tests.desk import CINDER, says
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_the_hook_hears_the_whole_flow_under_one_record(mode, key):
+    events, server = [], MCPServer("desk")
+
+    async def audit(event):
+        events.append(event)
+
+    def pay() -> None:
+        events.append("effect")
+
+    @server.tool()
+    @interactive
+    async def refund(flow: Flow, idempotency_key: str | None) -> str:
+        await flow.confirm("sure", "Refund $5?")
+        await flow.step("pay", pay)
+        return "Refunded."
+
+    protect(server, Guard(audit=audit, policy=Policy(confirm=lambda call: "Run it?")))
+    async with Client(server, mode=mode, elicitation_callback=User({"confirm": True}, {"sure": True})) as client:
+        for _ in range(2 if key else 1):
+            await client.call_tool("refund", {"idempotency_key": key})
+    assert events.pop(4) == "effect"
+    assert [(event.kind, event.key, event.text or event.outcome) for event in events] == [
+        ("question", "confirm", "Run it?"),
+        ("answer", "confirm", "Run it?"),
+        ("question", "sure", "Refund $5?"),
+        ("answer", "sure", "Refund $5?"),
+        ("step", "pay", "ran"),
+        ("ending", None, "completed"),
+        *[("replay", None, None)] * bool(key),
+    ]
+    assert (len({(event.record, event.call.name) for event in events}), events[3].answer["content"]) == (
+        1,
+        {"sure": True},
+    )
+
+
+async def test_a_hook_that_raises_is_logged_and_the_flow_goes_on(desk, caplog):
+    desk.configure(audit=lambda event: {}["SECRET"])
+    assert (await desk.leg(await desk.token(), CINDER)).text == "effect 0"
+    assert (caplog.text.count("audit hook raised KeyError"), "SECRET" in caplog.text) == (3, False)
+
+
+async def test_it_hears_of_an_unknown_outcome_and_not_of_a_call_that_is_no_flow_or_was_given_back(desk):
+    async def plain(call):
+        return says("Free.")
+
+    events = []
+    desk.configure(audit=events.append, ttl=5, policy=Policy(check=lambda call, answers: 1 / 0))
+    await desk.leg(handler=plain)
+    with pytest.raises(ZeroDivisionError):
+        await desk.leg(await desk.token(), CINDER)
+    await desk.leg(rounds=0, seconds=9, idempotency_key="k")
+    assert [event.outcome or event.kind for event in events] == ["question", "outcome_unknown"]

@@ -1,0 +1,426 @@
+"""What a retry makes of a leg whose worker died."""
+
+import asyncio
+import re
+
+import pytest
+
+from examples.rig.wire import accept
+from mrtr_state import Flow, NoEffect, Policy, Refused, interactive
+from mrtr_state.guard.guard import doors_of
+from mrtr_state.ledger import operator
+from mrtr_state.testing import crashes
+from tests.desk import says
+
+
+class Refund:
+    """Three steps. The first run dies in `stall`, after that step's effect."""
+
+    def __init__(self, desk, how="step", *, resume=True, stall="pay", key="k"):
+        self.desk, self.effects, self.stall, self.failures = desk, [], stall, {}
+
+        @interactive(resume=resume)
+        async def refund(flow: Flow):
+            await flow.step("hold", self.act, "hold")
+            await self.pause("between")
+            paid = await getattr(flow, how)("pay", self.act, "pay")
+            await flow.step("mail", self.act, "mail")
+            return f"paid {paid}"
+
+        self.use(refund, key)
+
+    def use(self, fn, key="k"):
+        async def handler(call):
+            return says(await fn())
+
+        self.leg = {"handler": handler, "idempotency_key": key}
+
+    async def act(self, what: str) -> int:
+        if what in self.failures:
+            raise self.failures.pop(what)
+        self.effects.append(what)
+        await self.pause(what)
+        return 7
+
+    async def pause(self, where):
+        if where == self.stall:
+            self.stall = None
+            await asyncio.sleep(100)
+
+    async def crash(self, *sent):
+        await self.desk.crash(*sent, **self.leg)
+        await asyncio.sleep(31)
+        return self
+
+    def retry(self, *sent, **options):
+        return self.desk.leg(*sent, **self.leg, **options)
+
+    @property
+    def record(self):
+        return doors_of(self.desk.a).config.ledger.records, bytes.fromhex(self.desk.writes[0].id)
+
+    @property
+    def now(self):
+        return int(self.desk.clock.wall() * 1000)
+
+    def settle(self, step="pay", result=None, rerun_handler=False):
+        return operator.settle(*self.record, step, result, self.now, rerun_handler=rerun_handler)
+
+    def show(self):
+        return operator.show(*self.record, self.now)
+
+
+ONCE, TWICE = ["hold", "pay", "mail"], ["hold", "pay", "pay", "mail"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "how", "stall", "effects"),
+    [
+        ("plain", "step", "between", None),
+        ("plain", "ensure", "pay", None),
+        ("plain", "step", "pay", None),
+        ("resume", "step", "between", ONCE),
+        ("resume", "ensure", "pay", TWICE),
+        ("resume", "step", "pay", None),
+        ("rerun", "step", "between", ONCE),
+        ("rerun", "ensure", "pay", TWICE),
+        ("rerun", "step", "pay", TWICE),
+    ],
+)
+async def test_what_was_in_flight_decides_whether_a_retry_goes_on(desk, mode, how, stall, effects):
+    desk.configure(policy=Policy(rerun_after_crash=mode == "rerun"))
+    refund = await Refund(desk, how, resume=mode == "resume", stall=stall).crash()
+    before, replies = list(refund.effects), await asyncio.gather(refund.retry(), refund.retry(on=desk.b))
+    assert ({reply.reason for reply in replies}, refund.effects) == (
+        {None if effects else "outcome_unknown"},
+        effects or before,
+    )
+    if not effects:
+        assert (
+            f"finished: 'hold'.{' Step in doubt: ' + repr('pay') + '.' if stall == 'pay' else ''} The"
+            in replies[0].text
+        )
+
+
+async def test_a_call_of_n_steps_takes_n_plus_2_writes_each_with_a_version_of_its_own(desk):
+    await Refund(desk, stall=None).retry()
+    assert len({write.version for write in desk.writes}) == len(desk.writes) == 5
+
+
+async def test_a_paused_worker_that_wakes_after_a_takeover_begins_no_step(desk):
+    refund = Refund(desk, stall="between")
+    paused = asyncio.create_task(refund.retry())
+    await asyncio.sleep(1)
+    desk.a.link.down = True
+    await asyncio.sleep(40)
+    assert (await refund.retry(on=desk.b)).text == "paid 7"
+    desk.a.link.down = False
+    assert ((await paused).reason, refund.effects) == ("in_progress", ONCE)
+
+
+async def test_a_worker_that_wakes_between_its_successors_read_and_swap_wins(desk):
+    refund, swap = Refund(desk, stall="between"), desk.b.link.swap
+    desk.a.link.faults[:] = [None] * 3 + ["lost request"] * 10  # all renewals until it wakes
+    paused = asyncio.create_task(refund.retry())
+
+    async def late(id, expected, *args, **kwargs):
+        if expected:
+            await asyncio.sleep(60)
+        return await swap(id, expected, *args, **kwargs)
+
+    async def act(what: str) -> int:
+        refund.effects.append(what)
+        await asyncio.sleep(3 * (what == "pay"))
+        return 7
+
+    await asyncio.sleep(41)
+    refund.act, desk.b.link.swap = act, late
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mrtr_state.ledger.records._DEADLINE", 99)
+        await asyncio.gather(refund.retry(on=desk.b), paused)
+    assert refund.effects == ONCE
+
+
+@pytest.mark.parametrize("faults", [["lost reply"], ["lost request", "lost reply"], ["hang"]])
+async def test_a_checkpoint_whose_fate_is_unknown_is_written_again(desk, faults):
+    refund = Refund(desk, stall=None)
+    desk.a.link.faults[:] = [None, *faults]
+    assert ((await refund.retry()).text, (await refund.retry()).replayed, refund.effects) == ("paid 7", True, ONCE)
+
+
+@pytest.mark.parametrize(
+    ("resume", "reasons", "effects"), [(True, ["in_progress", None], ONCE), (False, ["outcome_unknown"] * 2, ["hold"])]
+)
+async def test_a_step_whose_checkpoint_fails_does_not_run(desk, resume, reasons, effects):
+    refund = Refund(desk, resume=resume, stall=None)
+    desk.a.link.faults[:] = [None, None, *["lost reply"] * 3]
+    first = await refund.retry()
+    assert refund.effects == ["hold"]
+    assert ([first.reason, (await refund.retry()).reason], refund.effects) == (reasons, effects)
+
+
+async def test_a_duplicate_waits_through_any_number_of_checkpoints(desk):
+    async def tick() -> None:
+        await asyncio.sleep(0.1)
+
+    @interactive
+    async def count(flow: Flow):
+        for number in range(150):
+            await flow.step(str(number), tick)
+        return "done"
+
+    (refund := Refund(desk)).use(count)
+    assert [reply.text for reply in await asyncio.gather(refund.retry(), refund.retry(on=desk.b))] == ["done"] * 2
+
+
+@pytest.mark.parametrize("key", ["k", None])
+async def test_a_resumed_leg_keeps_the_room_that_the_dead_one_took(desk, key):
+    free, refund = ["basalt", "cinder"], Refund(desk, stall="basalt")
+
+    @interactive(resume=True)
+    async def book(flow: Flow):
+        room = await flow.choose("room", "Which?", [room for room in free if room not in refund.effects])
+        await flow.ensure("take", refund.act, room)
+        return room
+
+    refund.use(book, key)
+    await refund.crash(*(sent := ((await refund.retry()).token, {"room": accept(room="basalt")})))
+    assert (await refund.retry(*sent)).text == "basalt"
+
+
+async def test_a_resumed_leg_does_not_meet_the_gate_again(desk):
+    desk.configure(policy=Policy(confirm=True))
+    refund = Refund(desk, stall="between")
+    await refund.crash((await refund.retry()).token, {"confirm": accept(confirm=True)})
+    assert ((await refund.retry()).text, refund.effects) == ("paid 7", ONCE)
+
+
+@pytest.mark.parametrize("why", ["rolled back", "old", "too large", "cleaned up"])
+async def test_what_never_resumes(desk, why):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    refund = Refund(desk, "ensure")
+
+    async def bulky() -> str:
+        return "x" * (2 << 20)
+
+    @interactive(resume=True)
+    async def odd(flow: Flow):
+        try:
+            await flow.ensure("first", bulky) if why == "too large" else await flow.ensure("first", refund.act, "first")
+        finally:
+            await flow.ensure("pay", refund.act, "pay")
+
+    if why in ("too large", "cleaned up"):
+        refund.failures["first"] = TimeoutError()
+        refund.use(odd)
+    before = list((await refund.crash()).effects)
+    desk.restore(desk.snapshot(), noticed=why == "rolled back")
+    await asyncio.sleep(23 * 3600 * (why == "old"))
+    assert ((await refund.retry()).reason, refund.effects) == ("outcome_unknown", before)
+    assert (await refund.show())["phase"] == ("rolled back" if why == "rolled back" else "dead")
+
+
+async def test_an_ensure_that_raises_goes_to_the_caller_and_a_retry_tries_it_again(desk):
+    refund = Refund(desk, "ensure", stall=None)
+    refund.failures["pay"] = TimeoutError("The bank is slow.")
+    with pytest.raises(TimeoutError, match="bank"):
+        await refund.retry()
+    assert ((await refund.show())["phase"], (await refund.retry()).text, refund.effects) == (
+        "resumable",
+        "paid 7",
+        ONCE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "crashed", "freed"), [("hold", False, True), ("pay", False, False), ("only", True, False)]
+)
+async def test_a_step_that_raises_no_effect_frees_the_key_only_if_nothing_else_can_have_acted(
+    desk, where, crashed, freed
+):
+    refund = Refund(desk, stall="only")
+
+    @interactive(resume=True)
+    async def single(flow: Flow):
+        await flow.ensure("only", refund.act, "only")
+
+    if crashed:
+        refund.use(single)
+        await refund.crash()
+    refund.failures[where] = NoEffect("Declined by the bank.")
+    assert ("no-effect" in str(await refund.retry()), not (await refund.retry()).replayed) == (freed, freed)
+
+
+async def test_a_leg_that_runs_past_its_time_is_a_crash_like_any_other(desk):
+    desk.configure(ttl=50)
+    refund = Refund(desk, "ensure")
+    assert re.search("in doubt: 'pay'.* record [0-9a-f]{64}", (await refund.retry()).text)
+    assert ((await refund.retry()).text, refund.effects) == ("paid 7", TWICE)
+
+
+async def test_an_ensure_that_is_left_in_doubt_over_a_question_still_grows_too_old(desk):
+    desk.configure(ttl=100_000)
+    refund, prices = Refund(desk), [1, 1, 2, 2]
+
+    @interactive(resume=True)
+    async def pay(flow: Flow):
+        await flow.confirm("sure", f"Pay {prices.pop(0)}?")
+        await flow.ensure("pay", refund.act, "pay")
+
+    refund.use(pay)
+    await refund.crash((await refund.retry()).token, yes := {"sure": accept(sure=True)})
+    token = (await refund.retry()).token
+    await asyncio.sleep(23 * 3600)
+    assert ((await refund.retry(token, yes)).reason, refund.effects) == ("outcome_unknown", ["pay"])
+
+
+async def test_a_step_of_a_resuming_handler_that_runs_unclaimed_is_warned_of_once(desk, caplog, tag):
+    async def handler(flow: Flow):
+        await flow.step("a", refund.act, "a")
+
+    handler.__name__ = tag
+    (refund := Refund(desk)).use(interactive(resume=True)(handler), None)
+    for _ in range(2):
+        await refund.retry()
+    assert caplog.text.count("nothing can resume") == 1
+
+
+@pytest.mark.parametrize(("result", "effects", "paid"), [(b"42", ONCE, "paid 42"), (None, TWICE, "paid 7")])
+@pytest.mark.parametrize("resume", [True, False])
+async def test_a_step_that_is_settled_lets_the_flow_go_on(desk, result, effects, paid, resume):
+    refund = await Refund(desk, resume=resume).crash()
+    if not resume:
+        with pytest.raises(ValueError, match="--rerun-handler"):
+            await refund.settle()
+    await refund.settle(" pay\n", result, rerun_handler=not resume)
+    assert (await refund.show())["steps"] == {
+        "hold": "finished",
+        "pay": "settled as run" if result else "settled as not run",
+    }
+    assert ((await refund.retry()).text, refund.effects) == (paid, effects)
+
+
+async def test_a_result_that_does_not_fit_leaves_the_step_in_doubt(desk):
+    refund = await Refund(desk).crash()
+    await refund.settle(result=b'"seven"')
+    assert ["does not fit" in (await refund.retry()).text for _ in range(2)] == [True, False]
+    await refund.settle(result=b"7")
+    assert ((await refund.retry()).text, refund.effects) == ("paid 7", ONCE)
+
+
+@pytest.mark.parametrize(
+    ("stall", "step", "result", "why"),
+    [
+        ("pay", "mail", None, "in doubt is 'pay'"),
+        ("pay", "pay", b"1" * (2 << 20), "1 MiB"),
+        ("between", "hold", None, "No step is in doubt"),
+        ("between", "pay", b"7", "No step is in doubt"),
+        (None, "pay", None, "ended after all"),
+    ],
+    ids=range(5),
+)
+async def test_settle_refuses_what_does_not_fit_the_record(desk, stall, step, result, why):
+    refund = await Refund(desk, stall=stall).crash()
+    with pytest.raises(ValueError, match=why):
+        await refund.settle(step, result)
+
+
+async def test_settle_refuses_a_live_leg_and_one_without_a_checkpoint(desk):
+    refund = Refund(desk)
+    running = asyncio.create_task(refund.retry())
+    await asyncio.sleep(1)
+    with pytest.raises(ValueError, match="still running"):
+        await refund.settle()
+    assert (await refund.show())["steps"]["pay"] == "running"
+    await running
+    desk.writes.clear()
+    await desk.crash(rounds=0, seconds=9, idempotency_key="other")
+    await asyncio.sleep(31)
+    with pytest.raises(ValueError, match="no checkpoint"):
+        await refund.settle()
+
+
+async def test_a_stuck_flow_without_a_key_is_kept_for_a_day_though_no_request_can_come(desk):
+    refund = Refund(desk)
+
+    @interactive(resume=True)
+    async def pay(flow: Flow):
+        await flow.confirm("sure", "Sure?")
+        await flow.step("pay", refund.act, "pay")
+
+    refund.use(pay, None)
+    await refund.crash((await refund.retry()).token, {"sure": accept(sure=True)})
+    await asyncio.sleep(86_000)
+    assert await refund.show() | {"record": ""} == {
+        "record": "",
+        "phase": "dead",
+        "stuck": True,
+        "name": "book",
+        "principal": "alice",
+        "keyed": False,
+        "began": "2027-01-15T08:00:00+00:00",
+        "steps": {"pay": "in doubt"},
+    }
+    with pytest.raises(ValueError, match="No request can come"):
+        await refund.settle()
+
+
+@pytest.mark.parametrize(
+    ("stall", "settled", "named"), [("pay", False, "'hold' has finished"), ("hold", True, "settled as run")]
+)
+async def test_free_refuses_to_forget_a_finished_step_unless_it_is_forced(desk, stall, settled, named):
+    refund = await Refund(desk, stall=stall).crash()
+    if settled:
+        await refund.settle("hold", b"7")
+    with pytest.raises(ValueError, match=f"{named}.*settle"):
+        await operator.free(*refund.record)
+    await operator.free(*refund.record, force=True)
+    assert ((await refund.retry()).text, refund.effects[-3:]) == ("paid 7", ONCE)
+
+
+async def test_free_frees_a_flow_that_ended_in_a_tools_error(desk):
+    async def fails(call):
+        return says("It broke.", isError=True)
+
+    await desk.leg(
+        handler=fails,
+        rounds=0,
+        idempotency_key="k",
+        call=(raw := {"principal": "Bearer x", "headers": {"Authorization": "Bearer x"}}),
+    )
+    shown = await (refund := Refund(desk)).show()
+    assert (shown["phase"], shown["principal"][:7], "Bearer" in str(shown)) == ("failed", "sha256:", False)
+    desk.a.link.swap, swap = lambda *args, **kwargs: desk.read(args[0]), desk.a.link.swap
+    with pytest.raises(ValueError, match="just changed"):
+        await operator.free(*refund.record)
+    desk.a.link.swap = swap
+    await operator.free(*refund.record)
+    assert (await desk.leg(rounds=0, idempotency_key="k", call=raw)).text == "effect 0"
+
+
+@pytest.mark.parametrize("yes", [True, False])
+async def test_crashes_plays_a_new_flow_for_each_point(yes):
+    effects, seen = [], []
+
+    def act(what: str) -> None:
+        effects.append(what)
+
+    @interactive(resume=True)
+    async def refund(flow: Flow, order: str):
+        await flow.confirm("sure", "Sure?")
+        await flow.ensure("pay", act, "pay")
+        await flow.step("mail", act, "mail")
+        return order
+
+    async for point, result in crashes(refund, {"sure": yes}, order="A1"):
+        seen.append((point, result.reason if isinstance(result, Refused) else result, " ".join(effects)))
+        effects.clear()
+    if not yes:
+        assert {each[1:] for each in seen} == {("declined", "")}
+        return
+    assert [each for each in seen if each[1:] != ("A1", "pay mail")] == [
+        ("after step 'pay'", "A1", "pay pay mail"),
+        ("before step 'mail'", "outcome_unknown", "pay"),
+        ("after step 'mail'", "outcome_unknown", "pay mail"),
+    ]
+    assert (len(seen), seen[-1][0]) == (11, "before the reply went out")
