@@ -22,7 +22,7 @@ lint: .venv/test
 
 js: tests/js/node_modules examples/proxy/node_modules
 
-old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/git/ready
+old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/git/ready .tools/tasks/ready
 
 bench: .venv/bench tests/js/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -67,6 +67,11 @@ mutate: .venv/mutate
 .tools/mcp2.0/ready: .venv/base
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,proxy]' 'mcp==2.0.0' --group test
+	@touch $@
+
+.tools/tasks/ready: .venv/base
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,proxy]' 'fastmcp==4.2.8' 'fastmcp-tasks==4.2.8'
 	@touch $@
 
 .tools/release/ready: .venv/base

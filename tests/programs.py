@@ -17,6 +17,7 @@ _HOW = {
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
     "git": "run make old-sdks",
+    "tasks": "run make old-sdks",
     "release": "run make old-sdks",
 }
 

@@ -60,7 +60,7 @@ def request(method: str, params: Json, user: str | None, capabilities: Json = AL
         "mcp-protocol-version": VERSION,
         "mcp-method": method,
     }
-    if name := params.get("name") or params.get("uri"):
+    if name := params.get("name") or params.get("uri") or params.get("taskId"):
         headers["mcp-name"] = name
     if user:
         headers |= {"authorization": f"Bearer {user}", "x-user": user}

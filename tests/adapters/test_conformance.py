@@ -15,9 +15,9 @@ SCENARIOS = """
 """
 
 
-def conformance(*arguments):
+def conformance(*arguments, check=True):
     command = [node(), ROOT / "tests/js/node_modules/.bin/conformance", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return subprocess.run(command, capture_output=True, text=True, check=check, timeout=120).stdout
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,18 @@
 """What a retry makes of a leg whose worker died."""
 
 import asyncio
+import contextlib
 import re
 
 import pytest
 
 from examples.rig.wire import accept
-from mrtr_state import Flow, NoEffect, Policy, Refused, interactive
+from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
 from mrtr_state.guard.guard import doors_of
 from mrtr_state.ledger import operator
 from mrtr_state.testing import crashes
 from tests.desk import says
+from tests.gate.calls import MUTE, code_of
 
 
 class Refund:
@@ -424,3 +426,80 @@ async def test_crashes_plays_a_new_flow_for_each_point(yes):
         ("after step 'mail'", "outcome_unknown", "pay mail"),
     ]
     assert (len(seen), seen[-1][0]) == (11, "before the reply went out")
+
+
+async def test_a_code_that_is_sent_again_resumes_its_call(desk):
+    desk.configure(policy=Policy(confirm=True, relay=True))
+    refund = Refund(desk, "ensure", key=None)
+    refund.leg["call"] = MUTE
+    refund.leg["confirmation_code"] = code_of(await refund.retry())
+    assert ((await (await refund.crash()).retry()).text, refund.effects) == ("paid 7", TWICE)
+
+
+@pytest.mark.parametrize("detour", ["asks", "dies", "does not fit", "says no"])
+async def test_a_ruling_holds_whatever_happens_before_its_step_is_reached(desk, detour):
+    refund, texts = Refund(desk), ["Pay?"]
+
+    @interactive(resume=True)
+    async def pay(flow: Flow):
+        await flow.confirm("sure", texts[0])
+        await refund.pause("before")
+        return str(await flow.ensure("pay", refund.act, "pay"))
+
+    refund.use(pay)
+    await refund.crash((await refund.retry()).token, {"sure": accept(sure=True)})
+    await refund.settle(result={"does not fit": b"[]", "says no": None}.get(detour, b"42"))
+    if detour == "dies":
+        refund.stall = "before"
+        await refund.crash()
+    texts[0] += " Really?" * (detour in ("asks", "says no"))
+    reply = await refund.retry()
+    reply = await refund.retry(*([reply.token, {"sure": accept(sure=detour == "asks")}] if reply.token else []))
+    told = {"does not fit": "in doubt: 'pay'", "says no": "Steps that ran: any of an attempt"}.get(detour, "42")
+    assert (told in reply.text, refund.effects) == (True, ["pay"])
+
+
+async def test_an_answer_that_the_dead_leg_spoiled_outside_a_step_is_never_asked_again(desk):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    refund = Refund(desk, stall="basalt")
+
+    @interactive
+    async def book(flow: Flow):
+        await flow.step("hold", refund.act, "hold")
+        await refund.act(
+            await flow.choose("room", "Which?", [room for room in ("basalt", "cinder") if room not in refund.effects])
+        )
+
+    refund.use(book)
+    await refund.crash((await refund.retry()).token, {"room": accept(room="basalt")})
+    assert [(await refund.retry()).reason for _ in range(3)] == ["outcome_unknown"] * 3
+
+
+async def test_a_worker_that_is_cut_off_does_not_say_that_nothing_ran(desk):
+    refund = Refund(desk, stall=None)
+
+    @interactive(resume=True)
+    async def pay(flow: Flow):
+        desk.a.link.down = True
+        raise NoEffect
+
+    refund.use(pay)
+    assert (await refund.retry()).reason == "in_progress"
+
+
+async def test_an_earlier_no_does_not_excuse_a_resumed_leg_that_skips_its_steps(desk):
+    refund = Refund(desk)
+
+    @interactive(resume=True)
+    async def pay(flow: Flow):
+        with contextlib.suppress(Declined):
+            await flow.confirm("survey", "A survey?")
+        if not refund.effects:
+            await flow.ensure("pay", refund.act, "pay")
+        return "Done."
+
+    refund.use(pay)
+    await refund.crash((await refund.retry()).token, {"survey": accept(survey=False)})
+    with pytest.raises(ValueError, match="a retry would finish"):
+        await operator.free(*refund.record)
+    assert "skipped 'pay'" in (await refund.retry()).text

@@ -4,10 +4,11 @@ import json
 import math
 from typing import Any
 
-from ..protocol import ASKING_METHODS, Json, jsontext
+from ..protocol import ASKING_METHODS, CAPABILITIES, TASK_METHODS, VERSION, Json, jsontext
 from ..protocol.limits import MIB
-from .params import CAPABILITIES, VERSION
 
+JUDGED = (*ASKING_METHODS, *TASK_METHODS)
+LISTEN = "subscriptions/listen"
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 REQUEST_BYTES = 16 * MIB
@@ -59,9 +60,9 @@ def _spellings(*names: str) -> dict[str, str]:
 
 
 _ENVELOPE = _spellings("jsonrpc", "id", "method", "params", "result", "error")
-_PARAMS = _spellings("name", "uri", "arguments", "requestState", "inputResponses", "_meta")
+_PARAMS = _spellings("name", "uri", "taskId", "arguments", "requestState", "inputResponses", "_meta")
 _META = _spellings(VERSION, CAPABILITIES)
-_METHODS = _spellings(*ASKING_METHODS)
+_METHODS = _spellings(*JUDGED, LISTEN)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:
@@ -101,7 +102,7 @@ def parse(body: bytes) -> Json:
     ):
         raise Malformed("The message must be a JSON-RPC 2.0 message.")
     _check_spelling([method], _METHODS)
-    if method in ASKING_METHODS:
+    if method in JUDGED:
         if type(message.get("id")) not in (str, int):
             raise Malformed(f"{method} needs an id: a string or an integer.")
         if isinstance(params := message.get("params"), dict):

@@ -3,17 +3,14 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from ..protocol import Call, Json
-
-VERSION = "io.modelcontextprotocol/protocolVersion"
-CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+from ..protocol import CAPABILITIES, TASK_METHODS, Call, Json
 
 _PAGES = 100
 _OPTIONAL = (dict, type(None))
 
 
 def name_field(method: str) -> str:
-    return "uri" if method == "resources/read" else "name"
+    return "uri" if method == "resources/read" else "taskId" if method in TASK_METHODS else "name"
 
 
 def read_call(method: str, params: object, **fields: Any) -> Call | None:
@@ -21,7 +18,7 @@ def read_call(method: str, params: object, **fields: Any) -> Call | None:
     if not isinstance(params, dict):
         return None
     name, meta = params.get(name_field(method)), params.get("_meta")
-    arguments = None if method == "resources/read" else params.get("arguments")
+    arguments = params.get("arguments") if name_field(method) == "name" else None
     if not (isinstance(name, str) and isinstance(arguments, _OPTIONAL) and isinstance(meta, _OPTIONAL)):
         return None
     meta = meta or {}

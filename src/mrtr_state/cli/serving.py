@@ -9,7 +9,7 @@ from ..gate.selection import Selection
 from ..guard.guard import Guard, doors_of
 from ..policy import Policy, check_seconds
 
-_SETTINGS = ("audience", "backend", "ttl", "lease")
+_SETTINGS = ("audience", "backend", "ttl", "lease", "tasks")
 _MAKE_A_GUARD = (*_SETTINGS, "confirm", "confirm_destructive", "repeat_window", "relay")
 
 
@@ -20,6 +20,7 @@ def add_guard_options(parser: argparse.ArgumentParser) -> None:
     add("--repeat-window", type=float, metavar="S", help="ask before the same call runs again within S seconds")
     add("--relay", action="store_true", default=None, help="where the client cannot be asked, take the model's word")
     add("--guard", metavar="MODULE:NAME", help="a Guard built in Python, in place of the options that make one")
+    add("--no-tasks", dest="tasks", action="store_false", default=None, help="let the Tasks extension pass unguarded")
     add("--audience", metavar="NAME", help="this service's name, the same on all workers")
     add("--backend", type=lambda text: text.strip().lower(), choices=("sealed", "opaque"), help="default: sealed")
     add("--ttl", type=float, metavar="S", help="how long a question stays open (default: 600)")
@@ -64,9 +65,8 @@ def _guard(options: argparse.Namespace) -> Guard:
     given = {name: value for name in _MAKE_A_GUARD if (value := getattr(options, name)) is not None}
     if options.guard is not None:
         if given:
-            raise ValueError(
-                f"--guard takes the place of --{next(iter(given)).replace('_', '-')}. Set that in the Guard."
-            )
+            option = next(iter(given)).replace("_", "-").replace("tasks", "no-tasks")
+            raise ValueError(f"--guard takes the place of --{option}. Set that in the Guard.")
         return _imported(options.guard)
     if not all(pattern.strip() for pattern in options.confirm or ()):
         raise ValueError("--confirm needs a tool's name, or a glob such as 'delete_*'.")

@@ -38,6 +38,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     how: How = "step"
     began: int = 0
     """When an `ensure` was first tried."""
+    ruled: str | None = None
+    """The operator's result for a step in doubt, until it is held to the step's annotation."""
 
 
 class Journal(msgspec.Struct):

@@ -127,7 +127,11 @@ class Playback:
         )
 
     def check_return(self) -> None:
-        self._check_nothing_skipped("The handler returned", excused=self._declined)
+        notes = self.journal.notes  # A leg that is taken over had the same no, and went on to its steps.
+        owed = self.turn.start.dead and any(
+            key in notes and notes[key].kind == "step" and not notes[key].stale for key in self._unreached
+        )
+        self._check_nothing_skipped("The handler returned", excused=self._declined and not owed)
 
     def _begin_step(self, key: str) -> None:
         if not self.turn.ledger:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..callbacks import NoThread
 from ..guard.turn import Turn
-from ..ledger.records import Checkpoint
+from ..ledger.records import Checkpoint, Ruling
 from ..protocol import NoEffect, Refused, limits
 from .journal import FlowError, How, Journal, Note
 from .order import Halt
@@ -35,20 +35,30 @@ class Steps:
         """The failure of a step that a retry may try again."""
         self._built_on_failure = self._too_large = False
         self._found = turn.start.dead.checkpoint if turn.start.dead else None
+        if self._found and self._found.ruling:
+            self._take(self._found, self._found.ruling)
         if turn.claim and turn.claim.record.resumes != resume:
             turn.claim.record = replace(turn.claim.record, resumes=resume)
 
+    def _take(self, found: Checkpoint, ruling: Ruling) -> None:
+        """Into the journal at once, since the handler may ask or die before it gets to that step."""
+        for key in [key for key in self._journal.steps() if _text(key) == found.doubt]:
+            if ruling.result is None:
+                del self._journal.notes[key]
+            else:
+                self._journal.notes[key] = replace(
+                    self._journal.notes[key], how="step", began=0, ruled=ruling.result.decode()
+                )
+
     def settled(self, key: str, note: Note, codec: Codec) -> bool:
         """Whether the operator has given this step, which is in doubt, its result."""
-        ruling = self._found.ruling if self._found and self._found.doubt == _text(key) else None
-        if ruling and ruling.result is not None:
+        if ruled := note.ruled:
+            note.ruled = None
+            self.note()
             try:
-                note.value = codec.dump(codec.load(f"[{ruling.result.decode()}]"))
+                note.value = codec.dump(codec.load(f"[{ruled}]"))
             except ValueError:
                 raise _unknown(f"The result that step {key!r} was settled with does not fit its annotation.") from None
-            self.note()
-        elif ruling:
-            note.began = 0
         elif note.began and self._now() >= note.began + _KEY_LIFE:
             raise _unknown(f"Step {key!r} began too long ago to be tried again.")
         elif note.how == "step":  # which only `rerun_after_crash` gets to, and only straight after the crash
@@ -63,6 +73,7 @@ class Steps:
         began = (earlier and earlier.began) or (self._now() if how == "ensure" else 0)
         note = notes[key] = Note("step", fingerprint, how=how, began=began)
         self._built_on_failure |= self.failed is not None
+        self.repeatable = None
         try:
             await self._checkpoint(key)
         except BaseException:
@@ -118,9 +129,10 @@ class Steps:
         state = None if self._built_on_failure or self._too_large else self._journal.dump().encode()
         if state and len(state) > limits.STATE_BYTES:
             state, self._too_large = None, True
+        ruling = Ruling(note.ruled.encode()) if note.ruled and self._resume else None
         until = note.began and note.began + _KEY_LIFE
         return Checkpoint(
-            self._turn.seed, state, tuple(finished[-_NAMED:]), doubt and _text(doubt), note.how != "step", until
+            self._turn.seed, state, tuple(finished[-_NAMED:]), doubt and _text(doubt), note.how != "step", until, ruling
         )
 
     def _now(self) -> int:

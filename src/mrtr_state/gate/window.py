@@ -13,7 +13,7 @@ from ..ledger.claims import Claim
 from ..ledger.ledger import LOOKS, Ledger
 from ..ledger.moves import Ending
 from ..ledger.records import Record, Seen
-from ..protocol import Effect, Json, Refused, jsontext, limits
+from ..protocol import Effect, Json, Refused, jsontext, limits, outcomes
 from ..tokens import Binding, digest, milliseconds, pack
 
 
@@ -25,6 +25,7 @@ class Earlier:
     seconds_ago: float = float("inf")
     succeeded: bool = False
     content: tuple[Any, ...] = ()
+    became_task: bool = False
 
 
 class Window:
@@ -83,7 +84,7 @@ class Window:
         if not (ending and ending.reply and "result" in ending.reply):
             return None
         result = ending.reply["result"]
-        kept = {"isError": bool(result.get("isError"))}
+        kept = {"isError": bool(result.get("isError")), "task": outcomes.is_task(ending.reply) or "task" in result}
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             if self._keeps_content and isinstance(content := result.get("content"), list):
                 whole = jsontext.dumps({"result": {**kept, "content": content}})
@@ -115,5 +116,9 @@ class Window:
         result: Json = jsontext.loads(record.reply)["result"] if record.reply else {"isError": True}
         content = tuple(result.get("content", ())) if self._keeps_content else ()
         return Earlier(
-            seen.version, max(0, self._ledger.clock() - record.expires / 1000), not result["isError"], content
+            seen.version,
+            max(0, self._ledger.clock() - record.expires / 1000),
+            not result["isError"],
+            content,
+            bool(result.get("task")),
         )

@@ -21,6 +21,8 @@ def default_question(call: Call) -> str:
 def repeat_notice(earlier: Earlier) -> str:
     seconds = round(earlier.seconds_ago)
     ago = f"{seconds} second{'s' * (seconds != 1)} ago"
+    if earlier.became_task:
+        return f"The same call started a task {ago}."
     if earlier.succeeded:
         return f"The same call already ran {ago}."
     return f"The same call failed or was cut off {ago}, and may have run."

@@ -29,6 +29,7 @@ class Config:
     policy: Policy | Callable[[Call], Policy]
     policies: Mapping[str, Policy]
     audit: Hook | None
+    tasks: bool
 
     def __post_init__(self) -> None:
         for policy in self.fixed_policies:

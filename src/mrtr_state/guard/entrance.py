@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,9 @@ from .host import Host
 from .leg import Leg
 from .shaping import for_caller
 
+Refresh = Callable[[Call, str, Host], Awaitable[Json]]
+"""The reply to give in place of a task's old handle, by its id."""
+
 
 class Entrance:
     def __init__(self, site: Site) -> None:
@@ -31,12 +34,12 @@ class Entrance:
         self.amends_tools = callable(site.config.policy) or any(map(is_gated, fixed))
         """Whether a reply to `tools/list` must go through `amended`."""
 
-    async def serve(self, call: Call, handler: Handler, host: Host) -> Json:
+    async def serve(self, call: Call, handler: Handler, host: Host, refresh: Refresh | None = None) -> Json:
         """Take one leg through the guard. What the handler raises is raised here."""
         observation = Observation()
         bridge = Bridge(host.send, self.site.config.ttl) if host.send else None
         try:
-            reply, observation.replayed = await self._reply(Leg(self.site, handler, host, bridge), call)
+            reply, observation.replayed = await self._reply(Leg(self.site, handler, host, bridge), call, refresh)
             observation.outcome = outcomes.label(reply)
             return reply
         except asyncio.CancelledError:
@@ -72,11 +75,13 @@ class Entrance:
             return reply
         return {"result": {**reply["result"], "tools": list(map(shown, tools))}}
 
-    async def _reply(self, leg: Leg, call: Call) -> tuple[Json, bool]:
+    async def _reply(self, leg: Leg, call: Call, refresh: Refresh | None) -> tuple[Json, bool]:
         try:
             call, ending = await leg.serve(call)
             if isinstance(ending.error, Refused):
                 raise ending.error
+            if refresh and ending.replayed and ending.reply and outcomes.is_task(ending.reply):
+                ending = replace(ending, reply=await refresh(call, ending.reply["result"]["taskId"], leg.host))
         except InvalidState as invalid:
             method = method_label(call.method)
             log.warning("Refused a requestState for %s %s: %s.", method, self._label(call), invalid.cause)

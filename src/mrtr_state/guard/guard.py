@@ -36,6 +36,7 @@ class Guard:
         authorize: Runs on every leg and every replay.
         policy: The default policy, or a function that picks one.
         policies: Policies by the name of a tool or prompt.
+        tasks: Whether adapters guard the Tasks extension. With `False`, its requests pass untouched.
         audit: Hears of each question, answer, step and ending.
         new_flows_per_minute: How many flows each principal may open on each worker.
         clock: Seconds since the epoch, by which tokens expire.
@@ -55,6 +56,7 @@ class Guard:
         authorize: Authorize | None = None,
         policy: Policy | Callable[[Call], Policy] = Policy(),  # noqa: B008 - It is frozen.
         policies: Mapping[str, Policy] = {},
+        tasks: bool = True,
         audit: Hook | None = None,
         new_flows_per_minute: int | None = None,
         clock: Clock = time.time,
@@ -78,7 +80,9 @@ class Guard:
             raise ValueError('Opaque tokens live in the store. Choose a store other than "none", or backend="sealed".')
         ledger = None if chosen is None else Ledger(Records(chosen, ring, ttl), issuer, clock, ttl, lease, wait, rate)
         shared = chosen is not None and not isinstance(chosen, MemoryStore)
-        self._config = Config(issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), audit)
+        self._config = Config(
+            issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), audit, tasks
+        )
         self._doors = Doors(self._config, audience, own_key=keys is None)
 
     @classmethod

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
-from ..protocol import Call, Json, LegEnded
+from ..protocol import Call, Json, LegEnded, NotRun
 
 Identity = Literal["verified", "shared", "chosen"]
 
@@ -21,6 +21,9 @@ class Host:
     Raises `CannotAsk` if the client does not know the method.
     """
 
+    judges_in_worker = False
+    """Whether the guard also stands where a task runs, and judges its answers there."""
+
     resumes = False
     """Whether the handler is known to have `resume=True`. `admit` may find that out."""
 
@@ -29,6 +32,14 @@ class Host:
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         return call.tool
+
+    async def request(self, method: str, params: Json) -> Json:
+        """Send the server a request of the guard's own, as this caller, and return its reply."""
+        raise NotRun
+
+    async def of(self, call: Call) -> "Host":
+        """The view of the call that made a task, during a later request about that task."""
+        return self
 
     def shield(self) -> AbstractContextManager[object]:
         """Keeps off a framework that cancels again at every await."""

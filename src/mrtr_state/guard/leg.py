@@ -48,15 +48,15 @@ class Leg:
     async def enter(self, admitted: Admitted, flow: bytes) -> Ending:
         ledger, audit = self.site.config.ledger, self.audit
         if ledger and admitted.attempt:  # The ledger enters, and settles the claim.
-            claimed = ledger.run(admitted.attempt, partial(self._play, admitted), audit.ended if audit else None)
+            claimed = ledger.run(admitted.attempt, partial(self.play, admitted), audit.ended if audit else None)
             return await (by_code(admitted.call, claimed) if admitted.by_code else claimed)
         start = Start(admitted.reusable or Continuation(os.urandom(16), harmless=True), admitted.answers)
-        ending = await self._settle_unclaimed(admitted, flow, await self._play(admitted, start))
+        ending = await self._settle_unclaimed(admitted, flow, await self.play(admitted, start))
         if audit and (audit.heard or not ending.untouched):
             await audit.ended(ending)
         return ending
 
-    async def _play(self, admitted: Admitted, start: Start) -> Ending:
+    async def play(self, admitted: Admitted, start: Start) -> Ending:
         try:
             judged = await self._judge(admitted, start)
             run = judged if isinstance(judged, Ending) else await self._gate(admitted, start, judged)
@@ -79,7 +79,7 @@ class Leg:
         call, continuation = admitted.call, start.continuation
         if not (start.claim or admitted.reusable):
             return call
-        if admitted.by_code and not continuation.is_code:
+        if admitted.by_code and not (continuation.is_code or (start.dead and start.dead.checkpoint)):
             raise InvalidState("not issued as a code")
         call = await with_tool(self.site, call, self.host, admitted.policy)
         if continuation.state is not None and not continuation.is_gates:

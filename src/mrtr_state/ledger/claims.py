@@ -44,7 +44,7 @@ class Claim:
     before: Known
     record: Record
     version: bytes = field(default_factory=lambda: os.urandom(16))
-    deadline: float = 0
+    deadline: float | None = None
     """The loop's time at which the leg is cancelled."""
     lost: bool = False
     _writing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -52,11 +52,12 @@ class Claim:
     _unwritten: Callable[[], Checkpoint] | None = None
     _soon: asyncio.TimerHandle | None = None
     _over: bool = False
+    _retain: float = 0
 
     @property
-    def last_start(self) -> float:
+    def last_start(self) -> float | None:
         """The loop's time after which nothing should begin, so that the leg can end by itself."""
-        return self.deadline - self.keeper.ttl / 10
+        return self.deadline and self.deadline - self.keeper.ttl / 10
 
     async def stake(self, *, despite_doubt: bool = False) -> Literal[True] | Seen | None:
         expected = self.before.version if self.before else None
@@ -78,14 +79,14 @@ class Claim:
         limit of time.
         """
         loop = asyncio.get_running_loop()
-        self.deadline = loop.time() + self.keeper.ttl
+        self.deadline = loop.time() + self.keeper.ttl if overdue else None
         renewal: asyncio.Task[None] | None = None
         timer: asyncio.TimerHandle
 
         def turned_slow() -> None:  # A fast leg pays for this one timer, and for no task.
             nonlocal renewal, timer
             renewal = self.keeper.background.start(self._renew())
-            if overdue:
+            if overdue and self.deadline:
                 limit.reschedule(self.deadline)
                 timer = loop.call_at(self.deadline + _GRACE, overdue)
 
@@ -116,6 +117,10 @@ class Claim:
                     raise
             await asyncio.sleep(pause)
 
+    def keep_for(self, seconds: float) -> None:
+        """Once it has ended, in place of the policy's `retain`."""
+        self._retain = seconds
+
     def note(self, progress: Callable[[], Checkpoint]) -> None:
         """It goes with the next write, or soon by itself."""
         self._unwritten = progress
@@ -131,6 +136,8 @@ class Claim:
 
     async def finish(self, version: bytes, record: Record | None) -> bool:
         """Make the last write. False if the claim was lost. If the store fails, this raises and keeps trying."""
+        if record and self._retain:
+            record = replace(record, retain=self._retain)
         try:
             return await self._write(version, record)
         except Refused:

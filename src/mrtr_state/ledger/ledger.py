@@ -86,7 +86,7 @@ class Ledger:
             if not ended.done():
                 ended.set_exception(unknown(attempt.flow, "its leg is past its time", "It is still running."))
 
-        return await self.background.outlive(self._run(attempt, work, overdue, tell), ended)
+        return await self.background.outlive(self.run_here(attempt, work, overdue, tell), ended)
 
     async def begin(self, flow: bytes, binding: Binding, about: About, continuation: Continuation, reply: Json) -> Json:
         """Record the first question of a flow without a key, and return it with its token."""
@@ -108,7 +108,10 @@ class Ledger:
             raise Refused("outcome_unknown", "It began, and could not be recorded.")
         raise Refused("store_unavailable")
 
-    async def _run(self, attempt: Attempt, work: Work, overdue: Callable[[], None], tell: Tell | None) -> Ending:
+    async def run_here(
+        self, attempt: Attempt, work: Work, overdue: Callable[[], None] | None = None, tell: Tell | None = None
+    ) -> Ending:
+        """In the caller's own task, where a cancellation is a crash. Without `overdue` there is no limit of time."""
         start = await self._enter(attempt)
         if isinstance(start, Start):
             assert start.claim
@@ -186,7 +189,8 @@ class Ledger:
         """It goes on from the dead leg's checkpoint, or from that leg's start, whichever request found it dead."""
         record = replace(dead, lease=self.lease)
         if checkpoint := dead.checkpoint:
-            record = replace(record, checkpoint=replace(checkpoint, ruling=None))
+            if checkpoint.ruling and not dead.resumes:  # It was for one run of the code outside the steps.
+                record = replace(record, checkpoint=replace(checkpoint, ruling=None, repeatable=False))
             continuation, answers = Continuation(checkpoint.seed, checkpoint.journal), None
         else:
             assert dead.answers and dead.continuation
@@ -204,8 +208,13 @@ class Ledger:
             record = replace(claim.latest(), lease=0)
         if how in (Close.END, Close.FREE):
             record = _ended(record, "freed" if how is Close.FREE else "ended", ending.reply)
+        if how is Close.ABANDON and ending.rejected:  # Its journal has forgotten the answer, and would ask anew.
+            record = replace(record, checkpoint=_summary(record))
+        recorded = False
         with contextlib.suppress(Refused):  # The ending is true whether or not it gets recorded.
-            await claim.finish(*(claim.restored() if how is Close.GIVE_BACK else (version, record)))
+            recorded = await claim.finish(*(claim.restored() if how is Close.GIVE_BACK else (version, record)))
+        if how is Close.FREE and record.resumes and not recorded:
+            raise Refused("in_progress")  # "Nothing ran" may be untrue by now: a successor can have run it.
         if claim.lost and record.checkpoint and not (ending.reply and not outcomes.is_failure(ending.reply)):
             raise Refused("in_progress")  # It failed for the loss of its claim. A resend finds what became of that.
         if how is not Close.ABANDON:

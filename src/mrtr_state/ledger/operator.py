@@ -58,9 +58,11 @@ async def free(records: Records, flow: bytes, *, force: bool = False) -> None:
     if not (seen and seen.record and may_forget(seen, failed=bool(reply) and outcomes.is_failure(reply))):
         raise ValueError(_WHY_NOT[standing(seen)])
     if (done := _done(seen.record)) and not force:
+        instead = (
+            "Use `mrtr-state settle` to go on from there" if standing(seen) == "dead" else "Finish the flow by hand"
+        )
         raise ValueError(
-            f"{done}, and would run again under new downstream keys. Use `mrtr-state settle` to go on from there, "
-            "or add --force. Nothing was changed."
+            f"{done}, and would run again under new downstream keys. {instead}, or add --force. Nothing was changed."
         )
     await _write(records, flow, seen, None)
 
@@ -96,6 +98,8 @@ async def settle(
 
 def _phase(seen: Seen, now: int) -> str:
     row, record = standing(seen), seen.record
+    if record and record.task:
+        return "task"
     if seen.doubtful and row not in ("ended", "running", "unreadable"):
         return "rolled back"
     if record and row == "dead" and may_go_on(record, now) and (record.retain or now < record.expires):
@@ -115,6 +119,8 @@ def _done(record: Record) -> str:
         return f"Step {checkpoint.finished[-1]!r} has finished"
     if checkpoint and checkpoint.ruling and checkpoint.ruling.result is not None:
         return f"Step {checkpoint.doubt!r} is settled as run"
+    if checkpoint and checkpoint.doubt is not None and checkpoint.repeatable:
+        return f"Step {checkpoint.doubt!r}, which a retry would finish, may have run"
     return "A step of an earlier leg has finished" if record.about and record.about.acted else ""
 
 

@@ -82,6 +82,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     checkpoint: Checkpoint | None = None
     is_window: bool = False
     """Whether it is no flow, but the latest call within a repeat window."""
+    task: bytes | None = None
+    """What is kept of a task, if it is the record of one."""
 
     def token(self, flow: bytes, ticket: bytes) -> Token:
         return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)

@@ -1,6 +1,17 @@
 """MCP's words and this library's outcomes."""
 
-from .call import ASKING_METHODS, KEY_ARGUMENT, MODERN, Call, Handler, hint, is_modern
+from .call import (
+    ASKING_METHODS,
+    CAPABILITIES,
+    KEY_ARGUMENT,
+    MODERN,
+    TASK_METHODS,
+    VERSION,
+    Call,
+    Handler,
+    hint,
+    is_modern,
+)
 from .effect import Effect
 from .errors import (
     CannotAsk,

@@ -5,6 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 ASKING_METHODS = ("tools/call", "prompts/get", "resources/read")
+TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
+VERSION = "io.modelcontextprotocol/protocolVersion"  # These two are in a request's `_meta`.
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 MODERN = "2026-07-28"  # Versions are dates, so they compare as text.
 KEY_ARGUMENT = "idempotency_key"
 

@@ -57,6 +57,11 @@ def is_question(reply: Json) -> bool:
     return bool(reply.get("result", {}).get("resultType") == "input_required")
 
 
+def is_task(reply: Json) -> bool:
+    result = reply.get("result", {})
+    return bool(result.get("resultType") == "task" and isinstance(result.get("taskId"), str))
+
+
 def is_failure(reply: Json) -> bool:
     return "error" in reply or (isinstance(reply["result"], dict) and bool(reply["result"].get("isError")))
 

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
 
 from ...guard.guard import Guard, doors_of
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import ASKING_METHODS, Call, Json, Refused, jsontext, outcomes
+from ...protocol import ASKING_METHODS, TASK_METHODS, Call, Json, Refused, jsontext, outcomes
+from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ..catalog import Catalog
-from ..jsonrpc import REQUEST_BYTES
+from ..jsonrpc import LISTEN, REQUEST_BYTES
 from ..params import read_call, read_headers, write_params
 from . import parsing
 from .exchange import Exchange
@@ -60,6 +61,7 @@ class GuardMiddleware:
         self._entrance = doors.own()
         if not self._entrance.site.audience:
             raise ValueError('An ASGI app has no name to take as the audience. Pass Guard(audience="...").')
+        self._tasks = Tasks(self._entrance, stable_principal=self._header != "authorization")
         self._path = path.strip().strip("/").lower()
         self._origins = Origins(allowed_hosts, allowed_origins)
         self._background = Background()
@@ -129,7 +131,7 @@ class GuardMiddleware:
         if (length := headers.get("content-length", "")).isdecimal() and float(length) > REQUEST_BYTES:
             raise rejection(413, "A request may take 16 MiB.")
         message = parsing.parse(await read_body(receive))
-        version = parsing.protocol_version(message, headers)
+        version = parsing.protocol_version(message, headers, tasks=self._tasks.guarded)
         match message:  # An older client's way to hang up. A claimed leg must go on.
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
                 if exchange := self._claimed.get((headers.get("mcp-session-id"), id)):
@@ -137,7 +139,9 @@ class GuardMiddleware:
                     raise TurnedAway(202, [], b"")
         if message.get("method") == "tools/list" and "id" in message and self._entrance.amends_tools:
             return await self._list_tools(scope, receive, send, message, Call("tools/list", "", {}, headers=headers))
-        if message.get("method") not in ASKING_METHODS:
+        if message.get("method") == LISTEN and self._tasks.guarded:
+            message = without_task_ids(message, 3)
+        if message.get("method") not in (*ASKING_METHODS, *(TASK_METHODS if self._tasks.guarded else ())):
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
         call = read_call(
@@ -174,6 +178,9 @@ class GuardMiddleware:
         responder = Responder(send, message["id"])
         exchange = Exchange(self._app, self._background, responder.relay)
 
+        def forward(params: Json) -> Awaitable[Json]:
+            return exchange.request(scope, {**message, "params": message["params"] | params})
+
         async def handler(call: Call) -> Json:
             handover = current.get()
             assert handover
@@ -188,7 +195,10 @@ class GuardMiddleware:
                 self._claimed.pop(name, None)
 
         try:
-            reply = await self._entrance.serve(call, handler, upstream)
+            if call.method in TASK_METHODS:
+                reply = await self._tasks.request(call, forward, upstream)
+            else:
+                reply = await self._tasks.serve(call, handler, upstream)
         except asyncio.CancelledError:
             responder.close()
             raise

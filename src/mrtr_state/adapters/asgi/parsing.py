@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import pybase64
 
-from ...protocol import ASKING_METHODS, MODERN, Json
+from ...protocol import ASKING_METHODS, MODERN, TASK_METHODS, VERSION, Json
 from .. import jsonrpc
-from ..params import VERSION, name_field
+from ..params import name_field
 from .http import media_type, rejection
 
 HEADER_MISMATCH = -32020
@@ -26,17 +26,18 @@ def parse(body: bytes) -> Json:
         raise rejection(400, str(malformed), malformed.code) from None
 
 
-def protocol_version(message: Json, headers: Mapping[str, str]) -> str:
+def protocol_version(message: Json, headers: Mapping[str, str], *, tasks: bool) -> str:
     """The body decides. Headers that say otherwise are refused, since a gateway may have routed by them."""
     method, params = message.get("method"), message.get("params")
     params = params if isinstance(params, dict) else {}
     meta = params.get("_meta")
     stated = meta.get(VERSION) if isinstance(meta, dict) else None
     version = headers.get("mcp-protocol-version", "2025-03-26")
-    required = method in ASKING_METHODS and (stated is not None or version >= MODERN)
+    judged = method in ASKING_METHODS or (tasks and method in TASK_METHODS)
+    required = judged and (stated is not None or version >= MODERN)
     expected = {"mcp-method": method}
-    if method in ASKING_METHODS:
-        expected["mcp-name"] = params.get(name_field(method))
+    if judged:
+        expected["mcp-name"] = params.get(name_field(str(method)))
     if required:
         expected["mcp-protocol-version"] = stated
     for name, value in expected.items():

@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+import pybase64
+
 from ...guard.host import Host
 from ...ledger.background import Background
 from ...protocol import Call, Json, outcomes
@@ -37,6 +39,9 @@ class Upstream(Host):
         of_the_call = (b"mcp-method", b"mcp-name", b"mcp-param-")
         headers = [header for header in self._scope["headers"] if not header[0].lower().startswith(of_the_call)]
         headers.append((b"mcp-method", method.encode()))
+        if id := params.get("taskId"):
+            plain = id.isascii() and id.isprintable() and id == id.strip() and not id.startswith("=?")
+            headers.append((b"mcp-name", id.encode() if plain else b"=?base64?%s?=" % pybase64.b64encode(id.encode())))
         params = {**params, "_meta": own_meta(self._call) | params.get("_meta", {})}
         message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": params}
         return await Exchange(self._app, self._background, None).request({**self._scope, "headers": headers}, message)

@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from fastmcp import Context as FastMCPContext
@@ -17,6 +19,7 @@ from fastmcp.server.providers import fastmcp_provider as mounts
 from fastmcp.server.providers.addressing import parse_hashed_backend_name
 from fastmcp.server.transforms import PromptsAsTools, ResourcesAsTools
 from fastmcp.server.transforms.catalog import CatalogTransform
+from fastmcp.tools.function_tool import FunctionTool
 from fastmcp.tools.tool_transform import TransformedTool
 from fastmcp.utilities.versions import VersionSpec
 from mcp.server.auth.provider import AccessToken
@@ -24,10 +27,11 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourceRequestParams
 
 from ...flow.decorator import resumes
+from ...guard.guard import Guard
 from ...protocol import Call, Json, Refused
 from ...telemetry import log
 from ..params import name_field
-from .middleware import Context, Middleware, RequestHost, definition
+from .middleware import Context, Middleware, RequestHost, as_reply, definition
 
 _PARAMS: dict[str, Any] = {
     "tools/call": CallToolRequestParams,
@@ -47,6 +51,24 @@ class FastMCPMiddleware(Middleware):
         if not isinstance(getattr(low, "middleware", None), list):
             raise RuntimeError("This FastMCP has no `_mcp_server.middleware`. Install mrtr-state[fastmcp].")
         return low
+
+    def install(self) -> Guard:
+        guard = super().install()
+        self.wrapped: set[str] = set()
+        """The tools whose tasks run under the guard."""
+        if self.tasks.guarded:
+            self.server.get_tasks = partial(self._task_components, self.server.get_tasks)
+        return guard
+
+    async def _task_components(self, get_tasks: Callable[[], Awaitable[Any]]) -> Any:
+        """The queue runs the functions of these, and no middleware."""
+        components = await get_tasks()
+        if not (components and find_spec("fastmcp_tasks")):
+            return components
+        from .fastmcp_worker import guarded
+
+        self.wrapped.update(each.name for each in components if isinstance(each, FunctionTool))
+        return [guarded(self.tasks, each) if isinstance(each, FunctionTool) else each for each in components]
 
     def stable_name(self) -> str | None:
         generated = re.fullmatch(rf"{type(self.server).__name__}-[0-9a-f]{{4}}", self.low.name)
@@ -93,7 +115,7 @@ class _Target(NamedTuple):
                 return await server.get_resource(name, version) or await server.get_resource_template(name, version)
             tool = await server.get_tool(name, version)
             if tool is None and (alias := parse_hashed_backend_name(name)):
-                return await server.get_tool_by_hash(*alias, version=version)
+                return await server.get_tool_by_hash(*alias, **{"version": version} if version else {})
             return tool
 
     async def authorize(self) -> Any:
@@ -130,8 +152,9 @@ class _Target(NamedTuple):
 
 
 class _FastMCPHost(RequestHost):
-    def __init__(self, middleware: Middleware, ctx: Context, target: _Target) -> None:
+    def __init__(self, middleware: FastMCPMiddleware, ctx: Context, target: _Target) -> None:
         super().__init__(middleware, ctx)
+        self.judges_in_worker = target.name in middleware.wrapped
         self._target = target
 
     async def admit(self, call: Call) -> None:
@@ -145,6 +168,16 @@ class _FastMCPHost(RequestHost):
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         tool = await self._target.find()
         return definition(tool) if tool else None
+
+    async def request(self, method: str, params: Json) -> Json:
+        if not find_spec("fastmcp_tasks"):
+            return await super().request(method, params)
+        from fastmcp_tasks import handlers  # The extension's own entry would judge this request by another's headers.
+
+        arguments = [params["inputResponses"]] if method == "tasks/update" else []
+        return await as_reply(
+            getattr(handlers, method.replace("/", "_"))(self.middleware.server, params["taskId"], *arguments)
+        )
 
     def leave(self, reply: Json, cause: Exception | None) -> object:
         if cause is None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 import anyio
@@ -20,8 +20,10 @@ from pydantic import BaseModel, RootModel, ValidationError
 from ...guard.guard import Guard, doors_of
 from ...guard.host import Host, Identity
 from ...guard.turn import current
-from ...protocol import ASKING_METHODS, MODERN, Call, CannotAsk, Json, NotRun, outcomes
+from ...protocol import ASKING_METHODS, MODERN, TASK_METHODS, Call, CannotAsk, Json, NotRun, outcomes
+from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
+from ..jsonrpc import LISTEN
 from ..params import listed, read_call, read_headers, write_params
 from .patterns import with_flags
 from .session import ending_with_the_call
@@ -79,6 +81,7 @@ class Middleware:
             if security.ttl not in (600, self._doors.config.ttl):
                 log.warning("The guard's ttl replaces that of RequestStateSecurity. Pass Guard(ttl=%g).", security.ttl)
         self.entrance = self._doors.for_server(audience)
+        self.tasks = Tasks(self.entrance)
         position = chain.index(boundaries[0]) if boundaries else len(chain)
         chain[position:] = [self, *(each for each in chain[position:] if each not in boundaries)]
         self.low.lifespan = self._around(self.low.lifespan)
@@ -87,15 +90,18 @@ class Middleware:
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         if ctx.method == "tools/list" and self.entrance.amends_tools:
             listing = Call(ctx.method, "", {}, protocol_version=ctx.protocol_version)
-            return dict(self.entrance.amended(listing, {"result": _wire(await call_next(ctx))})["result"])
-        if ctx.method not in ASKING_METHODS or ctx.request_id is None:
+            return dict(self.entrance.amended(listing, {"result": on_the_wire(await call_next(ctx))})["result"])
+        if ctx.method == LISTEN and self.tasks.guarded:
+            return await call_next(dataclasses.replace(ctx, params=without_task_ids(ctx.params)))
+        about_a_task = ctx.method in TASK_METHODS and self.tasks.guarded
+        if not (ctx.method in ASKING_METHODS or about_a_task) or ctx.request_id is None:
             return await call_next(ctx)
         fields: Json = {"protocol_version": ctx.protocol_version}
         if ctx.request is not None:
             self._doors.serving_http()
             fields["headers"] = read_headers(ctx.request.scope["headers"])
         if ctx.protocol_version < MODERN:
-            fields["capabilities"] = _wire(ctx.session.client_capabilities)
+            fields["capabilities"] = on_the_wire(ctx.session.client_capabilities)
         identity = self._identify(ctx, fields)
         call = read_call(ctx.method, ctx.params, **fields)
         if call is None:
@@ -114,7 +120,7 @@ class Middleware:
                 inner = ctx if params == ctx.params else dataclasses.replace(ctx, params=params)
                 if host.send and (handover := current.get()) and handover.turn.claim:
                     inner = dataclasses.replace(inner, session=ending_with_the_call(ctx.session, handover.turn))
-                return {"result": _wire(await call_next(inner))}
+                return {"result": on_the_wire(await call_next(inner))}
             except MCPError as error:
                 if self.never_ran(call, error):
                     raise NotRun(error) from None
@@ -122,8 +128,13 @@ class Middleware:
             except ValidationError:
                 return _MALFORMED
 
+        async def forward(params: Json) -> Json:
+            return await as_reply(call_next(dataclasses.replace(ctx, params={**(ctx.params or {}), **params})))
+
         try:
-            reply = await self.entrance.serve(call, handler, host)
+            reply = await (
+                self.tasks.request(call, forward, host) if about_a_task else self.tasks.serve(call, handler, host)
+            )
         except NotRun as rejected:
             raise rejected.args[0] from None
         if "error" in reply:
@@ -190,7 +201,13 @@ class RequestHost(Host):
         if entry is None:
             return {}
         ctx = dataclasses.replace(self.ctx, method=method, params=params)
-        return _wire(await entry.handler(ctx, entry.params_type.model_validate(params)))
+        return on_the_wire(await entry.handler(ctx, entry.params_type.model_validate(params)))
+
+    async def request(self, method: str, params: Json) -> Json:
+        return await as_reply(self.fetch(method, params))
+
+    async def of(self, call: Call) -> Host:
+        return (await self.middleware.call_for(self.ctx, call))[1]
 
     def shield(self) -> anyio.CancelScope:
         return anyio.CancelScope(shield=True)
@@ -216,16 +233,25 @@ class RequestHost(Host):
             return None
 
 
+async def as_reply(handling: Awaitable[Any]) -> Json:
+    try:
+        return {"result": on_the_wire(await handling)}
+    except MCPError as error:
+        return outcomes.error(error.code, error.message, error.data)
+    except ValidationError:
+        return _MALFORMED
+
+
 def definition(tool: Any) -> Json:
     """The wire form of a tool object of `MCPServer` or FastMCP."""
     schemas = {
         "inputSchema": with_flags(tool.parameters, getattr(tool, "fn", None)),
         "outputSchema": tool.output_schema,
     }
-    return {"name": tool.name, **schemas, "annotations": _wire(tool.annotations), "_meta": tool.meta}
+    return {"name": tool.name, **schemas, "annotations": on_the_wire(tool.annotations), "_meta": tool.meta}
 
 
-def _wire(value: BaseModel | Json | None) -> Json:
+def on_the_wire(value: BaseModel | Json | None) -> Json:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json", by_alias=True, exclude_none=True)
     return value or {}

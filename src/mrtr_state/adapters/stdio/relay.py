@@ -11,12 +11,25 @@ from ...guard.entrance import Entrance
 from ...guard.host import Host
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import ASKING_METHODS, Call, CannotAsk, Json, NotRun, Refused, is_modern, jsontext, outcomes
+from ...protocol import (
+    ASKING_METHODS,
+    TASK_METHODS,
+    VERSION,
+    Call,
+    CannotAsk,
+    Json,
+    NotRun,
+    Refused,
+    is_modern,
+    jsontext,
+    outcomes,
+)
+from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ...validation.answers import ELICIT
 from .. import jsonrpc
 from ..catalog import FAILURES, Catalog, own_meta
-from ..params import VERSION, read_call, write_params
+from ..params import read_call, write_params
 from .lines import Unread
 from .peer import Peer
 from .questions import Questions
@@ -38,7 +51,7 @@ class Relay:
     def __init__(self, entrance: Entrance, host: Peer, server: Peer, principal: str) -> None:
         self.host, self.server, self.background = host, server, Background()
         self.catalog, self._questions = Catalog(self.background), Questions(host, server, self.background)
-        self._entrance, self._principal = entrance, principal
+        self._entrance, self._tasks, self._principal = entrance, Tasks(entrance), principal
         self.calls: dict[object, asyncio.Task[None]] = {}
         """The host's requests that the guard has, by id."""
         self._forwarded: set[_Forwarded] = set()
@@ -65,6 +78,8 @@ class Relay:
                 return self._take(id, message)
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}} if id in self.calls:
                 return self._cancel(id)
+            case {"method": jsonrpc.LISTEN} if self._tasks.guarded:
+                message = without_task_ids(message, 3)
             case {"method": "initialize", "id": id, "params": {"capabilities": dict(capabilities)}}:
                 self._initialize, self._session["capabilities"] = id, capabilities
             case {"id": id} if "method" not in message and self.host.owns(id):
@@ -108,6 +123,8 @@ class Relay:
             sender.other.respond(id, error)
 
     def _guards(self, method: object) -> bool:
+        if method in TASK_METHODS:
+            return self._tasks.guarded
         return method in ASKING_METHODS or (method == "tools/list" and self._entrance.amends_tools)
 
     def _take(self, id: object, message: Json) -> None:
@@ -152,6 +169,11 @@ class Relay:
                 return entrance.amended(call, await self.forward(message))
             return outcomes.crash()
 
+        if call.method in TASK_METHODS:
+            return await self._tasks.request(
+                call, lambda params: self.forward({**message, "params": message["params"] | params}), side
+            )
+
         async def handler(call: Call) -> Json:
             handover = current.get()
             assert handover
@@ -162,7 +184,7 @@ class Relay:
             finally:
                 self._forwarded.discard(entry)
 
-        return await entrance.serve(call, handler, side)
+        return await self._tasks.serve(call, handler, side)
 
     async def _compare_names(self, side: "_Side") -> None:
         if (names := await self.catalog.names(b"", side.request)) is None:

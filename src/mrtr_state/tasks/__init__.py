@@ -1,0 +1,1 @@
+"""The Tasks extension: whose a task is, and which answers reach it."""

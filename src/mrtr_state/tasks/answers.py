@@ -1,0 +1,64 @@
+"""What a client sees of a task's questions, and what becomes of its answers. There is no I/O here but `check`."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from ..guard.questions import Asking, cut_short, receive
+from ..policy import Policy
+from ..protocol import Call, Effect, Json
+from ..validation.answers import check_questions, with_reason
+from .state import State
+
+_CLOSED = 256
+
+
+def open_questions(task: Json) -> Json:
+    requests = task.get("inputRequests") if task.get("status") == "input_required" else None
+    return requests if isinstance(requests, dict) else {}
+
+
+def shown(state: State, task: Json) -> Json:
+    """The server's account of a task, as the client gets it. A key that stayed open would be answered again."""
+    bare = {name: value for name, value in task.items() if name != "inputRequests"}
+    if state.gave_up:
+        return {name: value for name, value in bare.items() if name != "error"} | {
+            "status": "completed",
+            "result": state.gave_up,
+        }
+    if not (requests := open_questions(task)):
+        return task
+    left = {}
+    for key, request in requests.items():
+        if key in state.again:
+            left[state.again[key][0]] = with_reason(request, state.again[key][1])
+        elif key not in state.held and key not in state.closed:
+            left[key] = request
+    return {**bare, "inputRequests": left} if left else {**bare, "status": "working"}
+
+
+async def judged(state: State, requests: Json, responses: Any, call: Call, policy: Policy, *, later: bool) -> Json:
+    """The changes to the state. With `later`, the task's worker runs `check`, and says when the count starts anew."""
+    requests = {key: request for key, request in requests.items() if key not in state.closed}
+    held = {key: answer for key, answer in state.held.items() if key in requests}
+    again = {key: alias for key, alias in state.again.items() if key in requests}
+    names = {key: again[key][0] if key in again else key for key in requests if key not in held}
+    fresh = {key: responses[name] for key, name in names.items() if name in responses}
+    if state.gave_up or not (fresh or (held and not names)):
+        return {}
+    answered = {key: request for key, request in requests.items() if key in held or key in fresh}
+    check_questions(answered)
+    # `check` judges a set together, and an answer that has gone to the server cannot be called back.
+    whole, tries = len(answered) == len(requests), state.tries if later or held or again else 0
+    rules = policy if whole and not later else replace(policy, check=None)
+    asking = await receive(call, rules, Asking(answered, held, tries), fresh)
+    if refused := asking.dead_end():
+        ending = cut_short(call, refused, Effect.UNSEEN)
+        assert ending.reply
+        return {"gave_up": {"resultType": "complete", **ending.reply["result"]}, "held": {}, "again": {}}
+    again = {key: alias for key, alias in again.items() if key not in fresh}
+    again |= {key: (f"mrtr-state-{secrets.token_hex(12)}", reason) for key, reason in asking.reasons.items()}
+    if asking.reasons or not whole:
+        return {"held": asking.kept, "again": again, "tries": asking.tries}
+    closed = (*state.closed[-_CLOSED:], *asking.kept)
+    return {"held": {}, "again": {}, "tries": asking.tries, "won": asking.kept, "closed": closed}

@@ -1,0 +1,137 @@
+"""One run of a task's function, where a queue delivers it: a leg, claimed under the task's id and the run's number.
+
+The queue keeps the state between runs. It gets the continuation, encrypted for the one run that may use it.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ..guard.admission import Admitted
+from ..guard.audit import Audit
+from ..guard.host import Host
+from ..guard.keys import about
+from ..guard.leg import Leg
+from ..guard.questions import Asking
+from ..ledger.ledger import Start
+from ..ledger.moves import Attempt, Ending
+from ..ledger.records import Checkpoint, Ruling
+from ..protocol import Call, Effect, Handler, InvalidState, Json, Refused, jsontext, outcomes
+from ..tokens import Continuation, digest, pack
+from ..tokens.spelling import from_base64, to_base64
+from .state import Task
+from .wire import Tasks
+
+_RECORD_WAIT = 5  # seconds
+_unpack = msgspec.msgpack.Decoder(Continuation).decode
+_TASK = Call("tools/call", "", {})
+
+
+@dataclass(frozen=True, repr=False)
+class Delivery:
+    task: str
+    number: int
+    """Of the leg, from 1."""
+    state: str | None
+    answers: Any
+    will_retry: bool = False
+    """Whether the queue delivers it again if it raises."""
+
+
+async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host) -> Ending:
+    """What the handler raises comes back as the ending's `error`. Every refusal comes as its reply."""
+    loop = asyncio.get_running_loop()
+    patience, pause = loop.time() + max(tasks.ledger.wait, _RECORD_WAIT), 0.002
+    while True:
+        refused: Refused | None = None
+        try:
+            if task := await tasks.records.load(delivery.task):  # The worker can be ahead of the record.
+                ending = await _Run(tasks, task, delivery, handler, host).claim()
+                if isinstance(ending.error, Refused):
+                    raise ending.error
+                return ending
+        except Refused as error:
+            refused = error
+        if refused and refused.reason == "in_progress":  # Another delivery has it, for however long.
+            patience = loop.time() + _RECORD_WAIT
+        elif refused and refused.reason != "store_unavailable":
+            break
+        elif loop.time() >= patience:  # To send it again is not up to the client, and an earlier delivery may have run.
+            refused = Refused("outcome_unknown", "Its task's record cannot be found, so the task was stopped.")
+            break
+        await asyncio.sleep(pause := min(2 * pause, 1))
+    return Ending(outcomes.refusal(_TASK, refused), Effect.UNSEEN)
+
+
+@dataclass(frozen=True, repr=False)
+class _Run:
+    tasks: Tasks
+    task: Task
+    delivery: Delivery
+    handler: Handler
+    host: Host
+
+    async def claim(self) -> Ending:
+        call, flow, config = self.task.call(_TASK), self._id(self.delivery.number), self.tasks.site.config
+        policy = replace(config.policy_for(call), confirm=False, repeat_window=0)  # The call has passed the gate.
+        binding, retain = self.task.record.binding, self.task.record.retain
+        attempt = Attempt(flow, binding, retain, policy.rerun_after_crash, about=about(call), resumes=self.host.resumes)
+        audit = Audit(config.audit, flow, call) if config.audit else None
+        leg = Leg(self.tasks.site, self.handler, self.host, None, audit)
+        work = partial(self._play, leg, Admitted(call, policy, binding, True, attempt))
+        return await self.tasks.ledger.run_here(attempt, work, tell=audit.ended if audit else None)
+
+    async def _play(self, leg: Leg, admitted: Admitted, start: Start) -> Ending:
+        claim = start.claim
+        assert claim
+        if not start.continuation.state or not (start.dead and start.dead.checkpoint):
+            continuation = self._continuation()
+            start = replace(
+                start,
+                continuation=continuation.after(Effect.BEGUN) if start.dead else continuation,
+                answers=self.delivery.answers,
+            )
+            if self.delivery.number > 1 and not self.delivery.answers:  # The queue has lost them, which is no bad try.
+                asking = Asking(jsontext.loads(continuation.questions), jsontext.loads(continuation.kept))
+                return await self._ask(outcomes.question(asking.shown), start.continuation)
+        ending = await leg.play(admitted, start)
+        if ending.continuation and ending.reply and not (ending.rejected and start.dead and not start.dead.resumes):
+            return await self._ask(ending.reply, ending.continuation)
+        if ending.error and self.delivery.will_retry and ending.effect is not Effect.NOT_REACHED:
+            last = claim.latest().checkpoint or Checkpoint(start.continuation.seed, b"")
+            claim.note(lambda: msgspec.structs.replace(last, ruling=Ruling(None)))  # good for one more run
+            return replace(ending, resumable=True)
+        return (
+            replace(ending, effect=Effect.UNSEEN, resumable=False)
+            if ending.effect is not Effect.NOT_REACHED
+            else ending
+        )
+
+    def _continuation(self) -> Continuation:
+        if self.delivery.number == 1 and self.delivery.state is None:
+            return Continuation(self._id(0)[:16], harmless=True)
+        try:
+            plain = self.tasks.ledger.records.ring.decrypt(
+                self._purpose(self.delivery.number), from_base64(self.delivery.state)
+            )
+        except InvalidState:
+            raise Refused("outcome_unknown", "Its task's state is lost, or belongs to another part of it.") from None
+        return msgspec.structs.replace(_unpack(plain), tries=self.task.state.tries)
+
+    async def _ask(self, reply: Json, continuation: Continuation) -> Ending:
+        """The wire goes on counting from these tries."""
+        with contextlib.suppress(Refused):
+            while (task := await self.tasks.records.load(self.task.id)) and task.state.tries != continuation.tries:
+                await self.tasks.records.change(task, tries=continuation.tries)
+        sealed = self.tasks.ledger.records.ring.encrypt(self._purpose(self.delivery.number + 1), pack(continuation))
+        return Ending(outcomes.with_state(reply, to_base64(sealed)), Effect.UNSEEN)
+
+    def _id(self, number: int) -> bytes:
+        return digest("task run", self.tasks.records.key(self.task.id).hex(), number)
+
+    def _purpose(self, number: int) -> bytes:
+        return b"mrtr-state task state " + self._id(number)

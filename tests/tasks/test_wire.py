@@ -1,0 +1,193 @@
+import asyncio
+
+import pytest
+
+from examples.rig.wire import Reply, accept
+from mrtr_state import Call, Guard, InvalidAnswer, Policy, Refused
+from mrtr_state.guard.host import Host
+from mrtr_state.protocol import NotRun
+from mrtr_state.tasks.wire import without_task_ids
+from tests.desk import BASALT, CINDER, form, says
+
+BAD, OLDER = {"room": accept(room="atlantis")}, {"protocol_version": "2025-11-25"}
+GONE = {"error": {"code": -32602, "message": "Task not found"}}
+
+
+async def test_a_correct_client_sees_the_servers_own_account_and_a_poll_is_one_trip(office, desk):
+    await office.call()
+    before = desk.trips
+    assert ((await office.send("get")).result, desk.trips - before) == (office.task, 1)
+    await office.send("update", CINDER | {"unknown": accept()})
+    await office.send("cancel")
+    assert office.heard == [CINDER, "tasks/cancel"]
+
+
+async def test_the_first_valid_answer_wins_and_its_key_is_hidden(office, desk):
+    await office.call()
+    await asyncio.gather(office.send("update", CINDER, on=desk.a), office.send("update", BASALT))
+    assert (len(office.heard), (await office.send("get")).result) == (
+        1,
+        {"taskId": "T", "ttlMs": 1000, "status": "working"},
+    )
+
+
+async def test_answers_are_held_until_check_has_judged_them_together(office, desk):
+    def differ(call, answers):
+        if answers["room"] == answers["spare"]:
+            raise InvalidAnswer("Take another.", key="spare")
+
+    desk.configure(policy=Policy(check=differ), audit=(events := []).append)
+    office.task["inputRequests"]["spare"] = form()
+    await office.call()
+    await office.send("update", CINDER)
+    assert (list((await office.send("get")).questions), office.heard) == (["spare"], [])
+    await office.send("update", {"spare": CINDER["room"]})
+    ((key, request),) = (await office.send("get")).questions.items()
+    await office.send("update", {"spare": BASALT["room"]})  # That key is superseded.
+    assert ("Take another." in request["params"]["message"], office.heard) == (True, [])
+    await office.send("update", {key: BASALT["room"]})
+    assert (office.heard, [event.key for event in events]) == ([CINDER | {"spare": BASALT["room"]}], ["room", "spare"])
+
+
+async def test_after_three_bad_tries_no_answer_is_taken_though_the_server_goes_on(office):
+    await office.call(idempotency_key="k")
+    for _ in range(3):
+        await office.send("update", dict.fromkeys((await office.send("get")).questions, BAD["room"]))
+    await office.send("update", CINDER)
+    shown = (await office.send("get")).result
+    assert (shown["status"], Reply(shown).reason, set(office.heard)) == (
+        "completed",
+        "invalid_answer",
+        {"tasks/cancel"},
+    )
+    assert ((await office.call(idempotency_key="k")).reason, office.made) == ("invalid_answer", 1)
+
+
+@pytest.mark.parametrize("fault", [NotRun(), Refused("outcome_unknown"), GONE, asyncio.CancelledError()])
+async def test_an_answer_that_did_not_get_through_is_sent_again_once(office, desk, fault):
+    await office.call()
+    office.faults["tasks/update"] = fault
+    await asyncio.gather(office.send("update", CINDER), return_exceptions=True)
+    await asyncio.sleep(30 * isinstance(fault, asyncio.CancelledError))
+    await asyncio.gather(office.send("get"), office.send("get", on=desk.a))
+    assert office.heard == [CINDER]
+
+
+@pytest.mark.parametrize(
+    ("fields", "answers", "code"),
+    [
+        ({"principal": "bob"}, CINDER, -32602),
+        ({"capabilities": {}}, CINDER, -32021),
+        (OLDER, CINDER, -32602),
+        ({}, [], -32602),
+    ],
+)
+async def test_what_is_refused_reaches_no_server(office, fields, answers, code):
+    await office.call()
+    assert ((await office.send("update", answers, **fields))["error"]["code"], office.heard) == (code, [])
+
+
+async def test_the_older_protocols_tasks_pass_but_lead_to_none_of_these(office):
+    assert "result" in await office.send("get", **OLDER)
+    await office.call()
+    assert await office.send("get", **OLDER) == GONE
+
+
+async def test_a_task_that_cannot_be_recorded_is_cancelled_and_not_made_again(office, desk):
+    desk.a.link.faults[:] = [None, "lost request"]
+    assert [(await office.call(idempotency_key="k")).reason for _ in range(2)] == ["outcome_unknown"] * 2
+    assert (office.heard, office.made) == (["tasks/cancel"], 1)
+
+
+async def test_a_lost_record_and_a_store_that_is_down_let_nothing_through(office, desk):
+    await office.call(idempotency_key="k")
+    desk.b.link.down = True
+    assert (await office.send("update", CINDER)).reason == "store_unavailable"
+    desk.b.link.down = False
+    del desk.store._rows[desk.writes[1].id]
+    assert (await office.send("update", CINDER), (await office.call(idempotency_key="k")).reason) == (
+        GONE,
+        "outcome_unknown",
+    )
+    assert (office.heard, office.made) == ([], 1)
+
+
+async def test_a_server_that_cannot_be_asked_gives_a_clear_outcome(office):
+    await office.call(idempotency_key="k")
+    outcomes = []
+    for fault, send in [
+        (Refused("outcome_unknown"), lambda: office.send("update", CINDER)),
+        (NotRun(), lambda: office.call(idempotency_key="k")),
+        (GONE, lambda: office.send("update", CINDER)),
+        (GONE, lambda: office.send("get")),
+    ]:
+        office.faults["tasks/get"] = fault
+        outcomes.append((reply := await send()).reason or reply.text)
+    assert (outcomes, office.heard) == (["in_progress"] * 2 + ["Task not found"] * 2, [])
+    with pytest.raises(NotRun):
+        await Host().request("tasks/get", {})
+
+
+@pytest.mark.parametrize("lost", [False, True])
+async def test_a_record_that_changes_under_an_answer_takes_none(office, desk, monkeypatch, lost):
+    async def beaten(id, *args, **kwargs):
+        return desk.store._rows.clear() if lost else await desk.read(id)
+
+    await office.call()
+    monkeypatch.setattr(desk, "swap", beaten)
+    assert ((await office.send("update", CINDER)).reason, office.heard) == (None if lost else "in_progress", [])
+    assert (await office.call()).reason == "outcome_unknown"
+
+
+async def test_a_task_that_outlives_its_ttl_and_retain_keeps_its_key_and_then_its_result_for_retain(office, desk):
+    desk.configure(policy=Policy(retain=60))
+    await office.call(idempotency_key="k")
+    for _ in range(10):
+        await asyncio.sleep(50_000)
+        assert (await office.send("get")).questions
+    assert (await office.call(idempotency_key="k")).result["status"] == "input_required"
+    office.finish()
+    await office.send("get")
+    assert ((await office.call(fields=OLDER, idempotency_key="k")).text, office.made) == ("Booked.", 1)
+    await asyncio.sleep(61)
+    assert ((await office.call(idempotency_key="k")).result["resultType"], office.made) == ("task", 2)
+
+
+async def test_a_retry_finds_the_failure_of_its_task(office):
+    await office.call(idempotency_key="k")
+    assert (await office.call(fields=OLDER, idempotency_key="k"))["error"]["code"] == -32021
+    office.task = {"taskId": "T", "status": "failed", "error": {"code": 1, "message": "It broke."}}
+    assert ((await office.call(fields={"capabilities": {}}, idempotency_key="k")).text, office.made) == ("It broke.", 1)
+
+
+@pytest.mark.parametrize("flow", ["gone", "another's"])
+async def test_a_result_is_kept_only_in_the_record_that_replays_its_task(office, desk, flow):
+    await office.call(idempotency_key="k")
+    del desk.store._rows[desk.writes[0].id]
+    if flow == "another's":
+        await desk.leg(rounds=0, idempotency_key="k")
+    office.finish()
+    assert Reply((await office.send("get")).result).text == "Booked."
+    assert (await desk.leg(rounds=0, idempotency_key="k")).text == "effect 0"
+
+
+async def test_a_repeat_hears_that_a_task_was_started(office, desk):
+    desk.configure(policy=Policy(repeat_window=60))
+    await office.call()
+    assert "started a task" in str(await office.call())
+
+
+@pytest.mark.parametrize(("options", "warnings"), [({"tasks": False}, 0), ({"store": "none"}, 1)])
+async def test_tasks_can_pass_unguarded(office, caplog, options, warnings):
+    async def handler(call):
+        return {"result": {"resultType": "task", "taskId": "T"}} if call.name == "book" else says("Hi.")
+
+    tasks = office.tasks(Guard(**options))
+    for method, name in [("tools/call", "book")] * 2 + [("tools/call", "greet"), ("prompts/get", "greet")]:
+        assert "result" in await tasks.serve(Call(method, name, {}), handler, office)
+    assert (tasks.guarded, caplog.text.count("pass unguarded")) == (False, warnings)
+
+
+def test_a_subscription_loses_its_task_ids_in_any_spelling():
+    params = {"TaskIds": ["T"], "notifications": {"task_ids": ["T"], "taskIds": ["T"], "toolsListChanged": True}}
+    assert without_task_ids(params) == {"notifications": {"toolsListChanged": True}}

@@ -1,0 +1,90 @@
+"""A queue that delivers a task's legs, some of them twice."""
+
+import asyncio
+
+import pytest
+
+from examples.rig.wire import Reply, accept
+from mrtr_state import Flow, InvalidAnswer, Policy, interactive
+from mrtr_state.tasks.worker import Delivery, deliver
+from tests.desk import BASALT, CINDER, says
+
+
+@pytest.fixture
+def run(office, desk):
+    async def run(number=1, state=None, answers=None, on=None, handler=None, will_retry=False):
+        work = deliver(
+            office.tasks(on), Delivery("T", number, state, answers, will_retry), handler or desk.handler, office
+        )
+        ending = await desk.on(on or desk.a, work)
+        return ending.error or Reply(ending.reply)
+
+    return run
+
+
+async def test_each_leg_runs_once_however_it_comes_again_and_however_long_it_takes(office, desk, run):
+    first, _ = await asyncio.gather(run(), office.call(seconds=5000))  # The worker is ahead of the record.
+    assert (await run(1, first.token)).token == first.token
+    await asyncio.sleep(5000)
+    replies = await asyncio.gather(run(2, first.token, CINDER), run(2, first.token, BASALT, on=desk.b))
+    assert ({reply.text for reply in replies}, len(desk.effects), len(desk.calls)) == ({"effect 0"}, 1, 2)
+
+
+async def test_check_runs_here_and_a_leg_without_answers_is_no_bad_try(office, desk, run):
+    def never(call, answers):
+        raise InvalidAnswer
+
+    desk.configure(policy=Policy(check=never))
+    await office.call()
+    replies = [await run()]
+    for number, answers in enumerate([CINDER, None, CINDER, CINDER], 2):
+        replies.append(await run(number, replies[-1].token, answers))
+    assert ([reply.reason for reply in replies], desk.effects) == ([None] * 4 + ["invalid_answer"], [])
+
+
+@pytest.mark.parametrize("lost", ["task", "store", "state", "run"])
+async def test_what_is_lost_stops_the_task(office, desk, run, lost):
+    await office.call()
+    token = (await run()).token
+    if lost in ("task", "run"):
+        del desk.store._rows[desk.writes[0 if lost == "task" else 1].id]
+    desk.a.link.down = lost == "store"
+    reply = await run(1 if lost == "run" else 2, None if lost == "state" else token, CINDER)
+    assert (reply.reason, len(desk.calls)) == ("outcome_unknown", 1)
+
+
+@pytest.mark.parametrize(
+    ("resume", "reason", "effects"), [(False, "outcome_unknown", ["hold"]), (True, None, ["hold", "book"])]
+)
+async def test_after_a_crash_the_rules_of_recovery_hold(office, desk, run, play, resume, reason, effects):
+    @interactive(resume=resume)
+    async def book(flow: Flow):
+        await flow.step("hold", play.act, "hold")
+        await asyncio.sleep(5)
+        return await flow.step("book", play.act, "book")
+
+    async def handler(call):
+        return says(await book())
+
+    await office.call()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(run(handler=handler), 1)
+    assert ((await run(handler=handler, on=desk.b)).reason, play.effects) == (reason, effects)
+
+
+@pytest.mark.parametrize("will_retry", [True, False])
+async def test_a_run_that_raised_runs_again_only_for_the_queues_own_retry(office, desk, run, will_retry):
+    async def fails(call):
+        raise ConnectionError
+
+    await office.call(rounds=0)
+    assert isinstance(await run(handler=fails, will_retry=will_retry), ConnectionError)
+    assert [(await run()).text for _ in range(2)] == ["effect 0" if will_retry else "Internal server error"] * 2
+
+
+async def test_the_wire_leaves_check_to_the_worker(office, desk):
+    desk.configure(policy=Policy(check=lambda call, answers: 1 / 0), audit=(events := []).append)
+    office.judges_in_worker = True
+    await office.call()
+    await office.send("update", {"room": accept(room="cinder")})
+    assert (office.heard, events) == ([CINDER], [])
