@@ -4,12 +4,13 @@ import argparse
 import asyncio
 from functools import partial
 
-from . import flows, growth, once, tokens, wrap
+from . import flows, growth, once, steps, tokens, wrap
 
 SECTIONS = {
     "tokens": tokens.run,
     "flows": flows.run,
     "wrap": wrap.run,
+    "steps": steps.run,
     "once": once.run,
     "growth": growth.of_one_flow,
     "redis": partial(growth.of_the_store, "Redis"),

@@ -2,9 +2,7 @@
 
 import asyncio
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import partial
@@ -16,6 +14,7 @@ from mcp_types import ElicitResult
 
 from examples.rig import processes
 from examples.rig.wire import Wire, accept
+from tests.postgres import Postgres
 
 from .timing import Race, race, table
 
@@ -45,18 +44,14 @@ async def plain(wire: Wire, url: str) -> None:
     assert (await wire.call(url, "look", ARGUMENTS)).text == "Free."
 
 
-async def load(wire: Wire, url: str, clients: int, total: int) -> str:
-    times, left = [], iter(range(total))
+async def load(wire: Wire, url: str, clients: int, total: int) -> None:
+    left = iter(range(total))
 
     async def client() -> None:
         for _ in left:
-            start = time.perf_counter()
             await flow(wire, url)
-            times.append(time.perf_counter() - start)
 
-    start = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(clients)))
-    return f"{total / (time.perf_counter() - start):.0f}/s, {statistics.quantiles(times, n=100)[98] * 1000:.1f} ms"
 
 
 async def cinder(context: object, params: object) -> ElicitResult:
@@ -95,6 +90,7 @@ def start_servers(stack: ExitStack, store_urls: dict[str, str]) -> dict[str, str
 async def run(quick: bool) -> dict[str, float]:
     """Returns each set-up's time for a flow, as a multiple of the bare server's."""
     with stores() as (store_urls, admin), ExitStack() as stack:
+        store_urls["PostgreSQL"] = stack.enter_context(Postgres()).ready().dsn
         urls = start_servers(stack, store_urls)
         async with Wire(None) as wire:
             trips = []
@@ -110,10 +106,18 @@ async def run(quick: bool) -> dict[str, float]:
             header = ["server", "flow, official client", "plain call", "flow, minimal client", "plain call"]
             table("Time, and its multiple of the bare server's", header, rows)
 
-            loads: dict[str, list[str]] = {name: [] for name in ("bare SDK", *store_urls, "proxy, Redis")}
-            for clients in (1, 16, 256):
-                for name, row in loads.items():
-                    row.append(await load(wire, urls[name], clients, max(clients, 16) if quick else 2000))
-            rows = [[name, *row] for name, row in loads.items()]
-            table("Flows a second, and p99, by concurrent flows", ["server", "1", "16", "256"], rows)
+            names, total = ("bare SDK", *store_urls, "proxy, Redis"), 16 if quick else 512
+            races_at = [
+                await race(
+                    {name: partial(load, wire, urls[name], clients, total) for name in names},
+                    rounds=1 if quick else 10,
+                    repeats=1,
+                )
+                for clients in (16, 256)
+            ]
+            rows = [
+                [n, *(f"{total / r.microseconds(n) * 1e6:.0f}/s ({r.ratio('bare SDK', n):.2f})" for r in races_at)]
+                for n in names
+            ]
+            table("Flows a second, by concurrent flows", ["server", "16", "256"], rows)
     return {name: races[0].ratio(name, "bare SDK") for name in urls}

@@ -85,4 +85,6 @@ def test_frameworks_stay_in_the_adapters_redis_in_its_store_and_the_cipher_in_on
 
 def test_the_core_loads_no_framework():
     code = f"import sys, {', '.join(PACKAGES)}; mrtr_state.Guard(); print(*sys.modules)"
-    assert not (FRAMEWORKS | {"redis"}) & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not (FRAMEWORKS | {"redis", "psycopg", "sqlalchemy"}) & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )

@@ -37,8 +37,12 @@ def test_installed_it_protects_the_example(tmp_path, source):
     if source == "wheel":
         run(*install, url, cwd=tmp_path)
         assert len(run(python.with_name("mrtr-state"), "keygen", cwd=tmp_path)) == 65
+        line = '{"jsonrpc":"2.0"}'
+        assert run(python.with_name("mrtr-state"), "wrap", "--", "echo", line, cwd=tmp_path).strip() == line
         for needs, code in [
             ("redis", "stores.RedisStore"),
+            ("postgres", "stores.PostgresStore"),
+            ("sql", "__import__('mrtr_state.sql')"),
             ("proxy", "__import__('mrtr_state.adapters.proxy.server')"),
         ]:
             failed = subprocess.run([python, "-c", f"from mrtr_state import stores, testing; {code}"], stderr=-1)
@@ -47,4 +51,5 @@ def test_installed_it_protects_the_example(tmp_path, source):
     shutil.rmtree(clone)
     listing = "import importlib.resources as r; print(*r.files('mrtr_state').rglob('*'))"
     assert all(name in run(python, "-c", listing, cwd=ROOT) for name in (str(tmp_path), "py.typed", "swap.lua"))
-    assert "cinder, same reply" in run(sys.executable, "-m", "examples.room_desk.demo", python, cwd=ROOT)
+    shown = run(sys.executable, "-m", "examples.room_desk.demo", python, cwd=ROOT)
+    assert "cinder, same reply" in shown and "1 lunch" in shown

@@ -9,6 +9,8 @@ import uvicorn
 from docket import Retry
 from docket.dependencies import current_execution
 from fastmcp import Context, FastMCP
+from fastmcp.server.transforms import ToolTransform
+from fastmcp.tools.tool_transform import ToolTransformConfig
 from fastmcp.utilities.tasks import TaskConfig
 from fastmcp_tasks import TasksExtension
 
@@ -64,7 +66,13 @@ async def try_thrice(tag: str) -> str:
     return "third time"
 
 
+child = FastMCP("child")
+child.tool(task=QUICK, name="ship")(ship)
+child.add_transform(ToolTransform({"ship": ToolTransformConfig(name="renamed")}))
+server.mount(child)
+
 if __name__ == "__main__":
     if not os.environ.get("SHIPPER_BARE"):
         protect(server, guard)
+        protect(child, guard)
     uvicorn.run(server.http_app(), port=port(), log_level="warning")

@@ -45,7 +45,7 @@ class Office(Host):
         call = Call("tools/call", "book", arguments, **{"principal": "alice", "capabilities": DECLARED} | fields)
         return Reply(await self.tasks(on).serve(call, handler, self))
 
-    async def send(self, method, answers=None, on=None, **fields):
+    async def ask(self, method, answers=None, on=None, **fields):
         call = Call(
             f"tasks/{method}", "T", {}, **{"principal": "alice", "capabilities": DECLARED, "answers": answers} | fields
         )

@@ -175,6 +175,13 @@ def test_an_interactive_handler_works_in_a_task_and_so_does_the_queues_retry(fas
     )
 
 
+def test_a_transformed_tool_of_a_mounted_server_is_guarded_once(fastmcp):
+    assert ("shipped 3" in fastmcp.own_client("renamed", {"tag": "t"}, [7, 3])["text"], fastmcp.effects("t")) == (
+        True,
+        [3],
+    )
+
+
 @pytest.mark.parametrize(
     ("bare", "tool", "text", "effects"),
     [

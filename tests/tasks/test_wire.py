@@ -16,16 +16,16 @@ GONE = {"error": {"code": -32602, "message": "Task not found"}}
 async def test_a_correct_client_sees_the_servers_own_account_and_a_poll_is_one_trip(office, desk):
     await office.call()
     before = desk.trips
-    assert ((await office.send("get")).result, desk.trips - before) == (office.task, 1)
-    await office.send("update", CINDER | {"unknown": accept()})
-    await office.send("cancel")
+    assert ((await office.ask("get")).result, desk.trips - before) == (office.task, 1)
+    await office.ask("update", CINDER | {"unknown": accept()})
+    await office.ask("cancel")
     assert office.heard == [CINDER, "tasks/cancel"]
 
 
 async def test_the_first_valid_answer_wins_and_its_key_is_hidden(office, desk):
     await office.call()
-    await asyncio.gather(office.send("update", CINDER, on=desk.a), office.send("update", BASALT))
-    assert (len(office.heard), (await office.send("get")).result) == (
+    await asyncio.gather(office.ask("update", CINDER, on=desk.a), office.ask("update", BASALT))
+    assert (len(office.heard), (await office.ask("get")).result) == (
         1,
         {"taskId": "T", "ttlMs": 1000, "status": "working"},
     )
@@ -39,22 +39,22 @@ async def test_answers_are_held_until_check_has_judged_them_together(office, des
     desk.configure(policy=Policy(check=differ), audit=(events := []).append)
     office.task["inputRequests"]["spare"] = form()
     await office.call()
-    await office.send("update", CINDER)
-    assert (list((await office.send("get")).questions), office.heard) == (["spare"], [])
-    await office.send("update", {"spare": CINDER["room"]})
-    ((key, request),) = (await office.send("get")).questions.items()
-    await office.send("update", {"spare": BASALT["room"]})  # That key is superseded.
+    await office.ask("update", CINDER)
+    assert (list((await office.ask("get")).questions), office.heard) == (["spare"], [])
+    await office.ask("update", {"spare": CINDER["room"]})
+    ((key, request),) = (await office.ask("get")).questions.items()
+    await office.ask("update", {"spare": BASALT["room"]})  # That key is superseded.
     assert ("Take another." in request["params"]["message"], office.heard) == (True, [])
-    await office.send("update", {key: BASALT["room"]})
+    await office.ask("update", {key: BASALT["room"]})
     assert (office.heard, [event.key for event in events]) == ([CINDER | {"spare": BASALT["room"]}], ["room", "spare"])
 
 
 async def test_after_three_bad_tries_no_answer_is_taken_though_the_server_goes_on(office):
     await office.call(idempotency_key="k")
     for _ in range(3):
-        await office.send("update", dict.fromkeys((await office.send("get")).questions, BAD["room"]))
-    await office.send("update", CINDER)
-    shown = (await office.send("get")).result
+        await office.ask("update", dict.fromkeys((await office.ask("get")).questions, BAD["room"]))
+    await office.ask("update", CINDER)
+    shown = (await office.ask("get")).result
     assert (shown["status"], Reply(shown).reason, set(office.heard)) == (
         "completed",
         "invalid_answer",
@@ -67,9 +67,9 @@ async def test_after_three_bad_tries_no_answer_is_taken_though_the_server_goes_o
 async def test_an_answer_that_did_not_get_through_is_sent_again_once(office, desk, fault):
     await office.call()
     office.faults["tasks/update"] = fault
-    await asyncio.gather(office.send("update", CINDER), return_exceptions=True)
+    await asyncio.gather(office.ask("update", CINDER), return_exceptions=True)
     await asyncio.sleep(30 * isinstance(fault, asyncio.CancelledError))
-    await asyncio.gather(office.send("get"), office.send("get", on=desk.a))
+    await asyncio.gather(office.ask("get"), office.ask("get", on=desk.a))
     assert office.heard == [CINDER]
 
 
@@ -84,13 +84,13 @@ async def test_an_answer_that_did_not_get_through_is_sent_again_once(office, des
 )
 async def test_what_is_refused_reaches_no_server(office, fields, answers, code):
     await office.call()
-    assert ((await office.send("update", answers, **fields))["error"]["code"], office.heard) == (code, [])
+    assert ((await office.ask("update", answers, **fields))["error"]["code"], office.heard) == (code, [])
 
 
 async def test_the_older_protocols_tasks_pass_but_lead_to_none_of_these(office):
-    assert "result" in await office.send("get", **OLDER)
+    assert "result" in await office.ask("get", **OLDER)
     await office.call()
-    assert await office.send("get", **OLDER) == GONE
+    assert await office.ask("get", **OLDER) == GONE
 
 
 async def test_a_task_that_cannot_be_recorded_is_cancelled_and_not_made_again(office, desk):
@@ -102,10 +102,10 @@ async def test_a_task_that_cannot_be_recorded_is_cancelled_and_not_made_again(of
 async def test_a_lost_record_and_a_store_that_is_down_let_nothing_through(office, desk):
     await office.call(idempotency_key="k")
     desk.b.link.down = True
-    assert (await office.send("update", CINDER)).reason == "store_unavailable"
+    assert (await office.ask("update", CINDER)).reason == "store_unavailable"
     desk.b.link.down = False
     del desk.store._rows[desk.writes[1].id]
-    assert (await office.send("update", CINDER), (await office.call(idempotency_key="k")).reason) == (
+    assert (await office.ask("update", CINDER), (await office.call(idempotency_key="k")).reason) == (
         GONE,
         "outcome_unknown",
     )
@@ -116,10 +116,10 @@ async def test_a_server_that_cannot_be_asked_gives_a_clear_outcome(office):
     await office.call(idempotency_key="k")
     outcomes = []
     for fault, send in [
-        (Refused("outcome_unknown"), lambda: office.send("update", CINDER)),
+        (Refused("outcome_unknown"), lambda: office.ask("update", CINDER)),
         (NotRun(), lambda: office.call(idempotency_key="k")),
-        (GONE, lambda: office.send("update", CINDER)),
-        (GONE, lambda: office.send("get")),
+        (GONE, lambda: office.ask("update", CINDER)),
+        (GONE, lambda: office.ask("get")),
     ]:
         office.faults["tasks/get"] = fault
         outcomes.append((reply := await send()).reason or reply.text)
@@ -135,7 +135,7 @@ async def test_a_record_that_changes_under_an_answer_takes_none(office, desk, mo
 
     await office.call()
     monkeypatch.setattr(desk, "swap", beaten)
-    assert ((await office.send("update", CINDER)).reason, office.heard) == (None if lost else "in_progress", [])
+    assert ((await office.ask("update", CINDER)).reason, office.heard) == (None if lost else "in_progress", [])
     assert (await office.call()).reason == "outcome_unknown"
 
 
@@ -144,10 +144,10 @@ async def test_a_task_that_outlives_its_ttl_and_retain_keeps_its_key_and_then_it
     await office.call(idempotency_key="k")
     for _ in range(10):
         await asyncio.sleep(50_000)
-        assert (await office.send("get")).questions
+        assert (await office.ask("get")).questions
     assert (await office.call(idempotency_key="k")).result["status"] == "input_required"
     office.finish()
-    await office.send("get")
+    await office.ask("get")
     assert ((await office.call(fields=OLDER, idempotency_key="k")).text, office.made) == ("Booked.", 1)
     await asyncio.sleep(61)
     assert ((await office.call(idempotency_key="k")).result["resultType"], office.made) == ("task", 2)
@@ -167,7 +167,7 @@ async def test_a_result_is_kept_only_in_the_record_that_replays_its_task(office,
     if flow == "another's":
         await desk.leg(rounds=0, idempotency_key="k")
     office.finish()
-    assert Reply((await office.send("get")).result).text == "Booked."
+    assert Reply((await office.ask("get")).result).text == "Booked."
     assert (await desk.leg(rounds=0, idempotency_key="k")).text == "effect 0"
 
 
@@ -191,3 +191,33 @@ async def test_tasks_can_pass_unguarded(office, caplog, options, warnings):
 def test_a_subscription_loses_its_task_ids_in_any_spelling():
     params = {"TaskIds": ["T"], "notifications": {"task_ids": ["T"], "taskIds": ["T"], "toolsListChanged": True}}
     assert without_task_ids(params) == {"notifications": {"toolsListChanged": True}}
+
+
+async def test_a_retry_does_not_get_the_task_of_another_user_under_the_same_id(office):
+    await office.call(idempotency_key="k")
+    await office.call(fields={"principal": "bob"})
+    office.finish()
+    assert (await office.call(idempotency_key="k")).reason == "outcome_unknown"
+
+
+async def test_held_answers_go_out_when_the_server_withdraws_the_rest(office):
+    office.task["inputRequests"]["spare"] = form()
+    await office.call()
+    await office.ask("update", CINDER)
+    del office.task["inputRequests"]["spare"]
+    await office.ask("get")
+    assert office.heard == [CINDER]
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_an_unsent_answer_outlasts_a_later_one_but_not_a_cancellation(office, desk, cancelled):
+    await office.call()
+    office.faults["tasks/update"] = NotRun()
+    await office.ask("update", CINDER)
+    office.task["inputRequests"]["spare"] = form()
+    await office.ask("update", {"spare": BASALT["room"]})
+    del office.task["inputRequests"]["spare"]
+    await asyncio.gather(*(office.ask("cancel", on=on) for on in [desk.a, desk.b] * cancelled))
+    await asyncio.sleep(30)
+    await office.ask("get")
+    assert (CINDER in office.heard) is not cancelled

@@ -12,10 +12,8 @@ from tests.desk import BASALT, CINDER, says
 
 @pytest.fixture
 def run(office, desk):
-    async def run(number=1, state=None, answers=None, on=None, handler=None, will_retry=False):
-        work = deliver(
-            office.tasks(on), Delivery("T", number, state, answers, will_retry), handler or desk.handler, office
-        )
+    async def run(number=1, state=None, answers=None, on=None, handler=None, **more):
+        work = deliver(office.tasks(on), Delivery("T", number, state, answers, **more), handler or desk.handler, office)
         ending = await desk.on(on or desk.a, work)
         return ending.error or Reply(ending.reply)
 
@@ -72,19 +70,28 @@ async def test_after_a_crash_the_rules_of_recovery_hold(office, desk, run, play,
     assert ((await run(handler=handler, on=desk.b)).reason, play.effects) == (reason, effects)
 
 
-@pytest.mark.parametrize("will_retry", [True, False])
-async def test_a_run_that_raised_runs_again_only_for_the_queues_own_retry(office, desk, run, will_retry):
-    async def fails(call):
-        raise ConnectionError
+@pytest.mark.parametrize("first", ["raises", "times out", "returns", "returns from steps"])
+async def test_each_attempt_that_the_queue_counts_runs_once(office, desk, run, first):
+    async def handler(call):
+        await asyncio.sleep(9 * (first == "times out"))
+        return 1 / 0 if first == "raises" else says("first")
 
     await office.call(rounds=0)
-    assert isinstance(await run(handler=fails, will_retry=will_retry), ConnectionError)
-    assert [(await run()).text for _ in range(2)] == ["effect 0" if will_retry else "Internal server error"] * 2
+    await asyncio.gather(asyncio.wait_for(run(handler=handler, will_retry=True), 1), return_exceptions=True)
+    assert (await run()).reason == "outcome_unknown" if first == "raises" else not desk.effects
+    replies = [await run(attempt=2, has_steps="steps" in first) for _ in range(2)]
+    assert [reply.text for reply in replies] == ["first" if "steps" in first else "effect 0"] * 2
+
+
+async def test_the_worker_sees_the_headers_of_the_call(office, desk, run):
+    await office.call(rounds=0)
+    await run(headers={"x-plan": "free"})
+    assert desk.calls[0].headers == {"x-plan": "free"}
 
 
 async def test_the_wire_leaves_check_to_the_worker(office, desk):
     desk.configure(policy=Policy(check=lambda call, answers: 1 / 0), audit=(events := []).append)
     office.judges_in_worker = True
     await office.call()
-    await office.send("update", {"room": accept(room="cinder")})
+    await office.ask("update", {"room": accept(room="cinder")})
     assert (office.heard, events) == ([CINDER], [])

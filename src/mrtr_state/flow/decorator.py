@@ -26,6 +26,10 @@ def interactive(fn: Any = None, *, resume: bool = False) -> Any:
     return functools.partial(_interactive, resume=resume) if fn is None else _interactive(fn, resume=resume)
 
 
+def is_interactive(fn: object) -> bool:
+    return hasattr(fn, "_mrtr_state_resumes")
+
+
 def resumes(fn: object) -> bool:
     return getattr(fn, "_mrtr_state_resumes", False) is True
 

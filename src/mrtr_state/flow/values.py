@@ -48,14 +48,21 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     if (stubs := stub_codec.get(None)) and (codec := stubs(fn)):
         return codec
     target = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
+    if "return" not in getattr(target, "__annotations__", ()):
+        name = getattr(target, "__name__", "")
+        if inspect.isfunction(target) and name != "<lambda>":
+            fix = f"Add one, such as `def {name}(...) -> None:` or `-> str`."
+        else:
+            fix = "Wrap a lambda, a class or a built-in in a def that has one, such as `-> None` or `-> str`."
+        raise FlowTypeError(f"The function for {key!r} needs a return annotation, by which its result is stored. {fix}")
     try:
         # Only the return annotation is resolved: the others may name types that exist for type checkers alone.
         only_return = SimpleNamespace(__annotations__={"return": target.__annotations__["return"]})
         codec = _codec(typing.get_type_hints(only_return, target.__globals__, include_extras=True)["return"])
     except Exception as error:
         raise FlowTypeError(
-            f"The function for {key!r} needs a return annotation that exists at run time and that pydantic can store, "
-            "such as `-> None` or `-> str`. Wrap a lambda or a built-in in a def that has one."
+            f"The return annotation of the function for {key!r} must exist at run time, and be a type that pydantic "
+            "can store. Return plain data, such as an id, and import its type outside `if TYPE_CHECKING`."
         ) from error
     if codec.masks:
         raise FlowTypeError(

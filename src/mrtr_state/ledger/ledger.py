@@ -171,13 +171,20 @@ class Ledger:
         before = known.record if known else None
         if before and taken_over:
             return self._take_over(attempt.flow, known, before)
-        record = Record("running", attempt.binding, attempt.retain, lease=self.lease, resumes=attempt.resumes)
+        record = Record(
+            "running",
+            attempt.binding,
+            attempt.retain,
+            answered=attempt.answered,
+            lease=self.lease,
+            resumes=attempt.resumes,
+        )
         continuation = Continuation(os.urandom(16), harmless=True)
         if before and attempt.token:
             asked = before.continuation or attempt.token.continuation  # An opaque token knows only what it once read.
             assert asked
             continuation, spent = asked, (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
-            record = replace(record, expires=attempt.token.expires, spent=spent, answered=attempt.answered)
+            record = replace(record, expires=attempt.token.expires, spent=spent)
         if attempt.about:
             about = replace(attempt.about, began=continuation.began or self.now(), acted=continuation.begun)
             record = replace(record, about=about)

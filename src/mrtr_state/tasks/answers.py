@@ -37,8 +37,15 @@ def shown(state: State, task: Json) -> Json:
     return {**bare, "inputRequests": left} if left else {**bare, "status": "working"}
 
 
+def is_whole(state: State, task: Json) -> bool:
+    """Whether the held answers are all that the server still wants, as when it has withdrawn a question."""
+    wanted = open_questions(task).keys() - set(state.closed)
+    return bool(wanted) and wanted <= state.held.keys()
+
+
 async def judged(state: State, requests: Json, responses: Any, call: Call, policy: Policy, *, later: bool) -> Json:
     """The changes to the state. With `later`, the task's worker runs `check`, and says when the count starts anew."""
+    unsent = {key: answer for key, answer in state.won.items() if key in requests}
     requests = {key: request for key, request in requests.items() if key not in state.closed}
     held = {key: answer for key, answer in state.held.items() if key in requests}
     again = {key: alias for key, alias in state.again.items() if key in requests}
@@ -61,4 +68,4 @@ async def judged(state: State, requests: Json, responses: Any, call: Call, polic
     if asking.reasons or not whole:
         return {"held": asking.kept, "again": again, "tries": asking.tries}
     closed = (*state.closed[-_CLOSED:], *asking.kept)
-    return {"held": {}, "again": {}, "tries": asking.tries, "won": asking.kept, "closed": closed}
+    return {"held": {}, "again": {}, "tries": asking.tries, "won": unsent | asking.kept, "closed": closed}

@@ -66,8 +66,24 @@ class Tasks:
             await self.records.renew(task)
             if sent.method == "tasks/update":
                 return await self._update(task, call, sent, forward, own)
+            if sent.method == "tasks/cancel":
+                while (
+                    task
+                    and (task.state.won or task.state.held)
+                    and not await self.records.change(task, won={}, held={})
+                ):
+                    task = await self.records.load(sent.name)
+                return await forward({})
             reply = await forward({})
-            return await self._seen(task, reply, sent, host) if sent.method == "tasks/get" else reply
+            if answers.is_whole(task.state, reply.get("result", {})):
+                await self._update(
+                    task,
+                    call,
+                    replace(sent, answers={}),
+                    lambda params: self._ask(own, sent, "tasks/update", sent.name, **params),
+                    own,
+                )
+            return await self._seen(task, reply, sent, host)
         except Refused as refused:
             return outcomes.refusal(sent, refused)
 
@@ -97,6 +113,8 @@ class Tasks:
     async def _now(self, call: Call, id: str, host: Host) -> Json:
         """For a retry: the task as it is now, or its result."""
         task = await self.records.load(id)
+        if task and (task.state.principal, task.state.name) != (call.principal, call.name):
+            task = None  # The server has used the id again.
         reply = await self._try(host, call, "tasks/get", id) if task and is_modern(call) else {}
         if task is None or reply.get("error", {}).get("code") == outcomes.INVALID_PARAMS:
             raise Refused("outcome_unknown", "It started a task, which is gone.")
@@ -153,9 +171,10 @@ class Tasks:
         if "gave_up" in changes:
             await self._try(host, sent, "tasks/cancel", mine.id)
         if "won" in changes:
+            fresh = {key: answer for key, answer in mine.state.won.items() if key not in task.state.won}
             if (hook := self.site.config.audit) and not later:
-                await Audit(hook, self.records.key(mine.id), call).answered(requests, mine.state.won)
-            await self._send(mine, forward({"inputResponses": mine.state.won}))
+                await Audit(hook, self.records.key(mine.id), call).answered(requests, fresh)
+            await self._send(mine, forward({"inputResponses": fresh}))
         return _ACKNOWLEDGED
 
     async def _send(self, task: Task, sending: Awaitable[Json]) -> None:

@@ -5,7 +5,9 @@ The queue keeps the state between runs. It gets the continuation, encrypted for 
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,8 +40,12 @@ class Delivery:
     """Of the leg, from 1."""
     state: str | None
     answers: Any
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Of the request that made the task."""
+    attempt: int = 1
+    """The queue counts up when it has seen a run fail, and not when it only delivers one again."""
     will_retry: bool = False
-    """Whether the queue delivers it again if it raises."""
+    has_steps: bool = False
 
 
 async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host) -> Ending:
@@ -76,18 +82,44 @@ class _Run:
     host: Host
 
     async def claim(self) -> Ending:
-        call, flow, config = self.task.call(_TASK), self._id(self.delivery.number), self.tasks.site.config
+        call, flow, config = (
+            self.task.call(replace(_TASK, headers=self.delivery.headers)),
+            self._id(self.delivery.number),
+            self.tasks.site.config,
+        )
         policy = replace(config.policy_for(call), confirm=False, repeat_window=0)  # The call has passed the gate.
         binding, retain = self.task.record.binding, self.task.record.retain
-        attempt = Attempt(flow, binding, retain, policy.rerun_after_crash, about=about(call), resumes=self.host.resumes)
+        count = self.delivery.attempt.to_bytes(8)
+        attempt = Attempt(
+            flow,
+            binding,
+            retain,
+            policy.rerun_after_crash,
+            answered=count,
+            about=about(call),
+            resumes=self.host.resumes,
+        )
+        if self.delivery.attempt > 1:
+            await self._allow_retry(flow, count)
         audit = Audit(config.audit, flow, call) if config.audit else None
         leg = Leg(self.tasks.site, self.handler, self.host, None, audit)
         work = partial(self._play, leg, Admitted(call, policy, binding, True, attempt))
         return await self.tasks.ledger.run_here(attempt, work, tell=audit.ended if audit else None)
 
+    async def _allow_retry(self, flow: bytes, count: bytes) -> None:
+        """The queue's word that an earlier attempt failed counts as an operator's would: it is good for one run."""
+        records = self.tasks.ledger.records
+        while (seen := await records.read(flow)) and (record := seen.record) and record.answered < count:
+            if seen.alive:
+                raise Refused("in_progress")
+            if record.phase == "ended" and self.delivery.has_steps:  # They have all finished.
+                return
+            last = record.checkpoint or Checkpoint(b"", b"")
+            checkpoint = msgspec.structs.replace(last, ruling=Ruling(None))
+            changes = {"phase": "running", "reply": None, "lease": 0, "answered": count, "checkpoint": checkpoint}
+            await records.swap(flow, seen.version, os.urandom(16), msgspec.structs.replace(record, **changes))
+
     async def _play(self, leg: Leg, admitted: Admitted, start: Start) -> Ending:
-        claim = start.claim
-        assert claim
         if not start.continuation.state or not (start.dead and start.dead.checkpoint):
             continuation = self._continuation()
             start = replace(
@@ -102,8 +134,6 @@ class _Run:
         if ending.continuation and ending.reply and not (ending.rejected and start.dead and not start.dead.resumes):
             return await self._ask(ending.reply, ending.continuation)
         if ending.error and self.delivery.will_retry and ending.effect is not Effect.NOT_REACHED:
-            last = claim.latest().checkpoint or Checkpoint(start.continuation.seed, b"")
-            claim.note(lambda: msgspec.structs.replace(last, ruling=Ruling(None)))  # good for one more run
             return replace(ending, resumable=True)
         return (
             replace(ending, effect=Effect.UNSEEN, resumable=False)

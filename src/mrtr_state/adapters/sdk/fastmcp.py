@@ -19,7 +19,7 @@ from fastmcp.server.providers import fastmcp_provider as mounts
 from fastmcp.server.providers.addressing import parse_hashed_backend_name
 from fastmcp.server.transforms import PromptsAsTools, ResourcesAsTools
 from fastmcp.server.transforms.catalog import CatalogTransform
-from fastmcp.tools.function_tool import FunctionTool
+from fastmcp.tools import Tool
 from fastmcp.tools.tool_transform import TransformedTool
 from fastmcp.utilities.versions import VersionSpec
 from mcp.server.auth.provider import AccessToken
@@ -54,8 +54,6 @@ class FastMCPMiddleware(Middleware):
 
     def install(self) -> Guard:
         guard = super().install()
-        self.wrapped: set[str] = set()
-        """The tools whose tasks run under the guard."""
         if self.tasks.guarded:
             self.server.get_tasks = partial(self._task_components, self.server.get_tasks)
         return guard
@@ -67,8 +65,7 @@ class FastMCPMiddleware(Middleware):
             return components
         from .fastmcp_worker import guarded
 
-        self.wrapped.update(each.name for each in components if isinstance(each, FunctionTool))
-        return [guarded(self.tasks, each) if isinstance(each, FunctionTool) else each for each in components]
+        return [guarded(self, each) if isinstance(each, Tool) else each for each in components]
 
     def stable_name(self) -> str | None:
         generated = re.fullmatch(rf"{type(self.server).__name__}-[0-9a-f]{{4}}", self.low.name)
@@ -154,7 +151,6 @@ class _Target(NamedTuple):
 class _FastMCPHost(RequestHost):
     def __init__(self, middleware: FastMCPMiddleware, ctx: Context, target: _Target) -> None:
         super().__init__(middleware, ctx)
-        self.judges_in_worker = target.name in middleware.wrapped
         self._target = target
 
     async def admit(self, call: Call) -> None:
@@ -168,6 +164,10 @@ class _FastMCPHost(RequestHost):
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         tool = await self._target.find()
         return definition(tool) if tool else None
+
+    @property
+    def judges_in_worker(self) -> bool:  # type: ignore[override]
+        return getattr(self.middleware.server, "_docket", None) is not None
 
     async def request(self, method: str, params: Json) -> Json:
         if not find_spec("fastmcp_tasks"):

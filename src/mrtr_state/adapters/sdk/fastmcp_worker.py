@@ -1,64 +1,79 @@
 """The guard in a worker of `fastmcp-tasks`: around the function that its queue calls."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from docket import Retry
+from docket.dependencies import current_execution
 from fastmcp import Context
 from fastmcp.server.context import _current_context
-from fastmcp.tools.base import InputRequiredToolResult, ToolResult
+from fastmcp.server.dependencies import get_http_headers
+from fastmcp.tools.base import InputRequiredToolResult, Tool, ToolResult
 from fastmcp.tools.function_tool import FunctionTool
 from fastmcp_tasks import input_store
-from fastmcp_tasks.context import get_task_context, get_task_leg_number
-from fastmcp_tasks.input_loop import _resolve_docket
+from fastmcp_tasks.context import get_task_context, get_task_leg_number, make_task_context
 from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolResult, InputRequiredResult, InputResponses
 from pydantic import TypeAdapter
 
-from ...flow.decorator import resumes
+from ...flow.decorator import is_interactive, resumes
 from ...guard.host import Host
 from ...protocol import Call, Json, outcomes
-from ...tasks.wire import Tasks
 from ...tasks.worker import Delivery, deliver
-from .middleware import definition, on_the_wire
+from .middleware import Middleware, definition, on_the_wire
 
 _RESPONSES = TypeAdapter(InputResponses)
-_wrappers: dict[tuple[Tasks, str, Callable[..., Any]], Callable[..., Any]] = {}  # FastMCP caches by function.
+_wrappers: dict[tuple[Middleware, str, Callable[..., Any]], Callable[..., Any]] = {}  # FastMCP caches by function.
 
 
-def guarded(tasks: Tasks, tool: FunctionTool) -> FunctionTool:
-    if (key := (tasks, tool.key, tool.fn)) not in _wrappers:
+def guarded(middleware: Middleware, tool: Tool) -> Tool:
+    """A copy whose function, or else whose `run`, is guarded."""
+    fn = tool.fn if isinstance(tool, FunctionTool) else tool.run
 
-        @functools.wraps(tool.fn)
-        async def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await _Delivered(tool, args, kwargs).run(tasks)
+    @functools.wraps(fn)
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return await _Delivered(tool, functools.partial(fn, *args, **kwargs)).run(middleware)
 
-        vars(wrapper)["__signature__"] = inspect.signature(tool.fn)
-        _wrappers[key] = wrapper
-    return tool.model_copy(update={"fn": _wrappers[key]})
+    vars(wrapper)["__signature__"] = inspect.signature(fn)
+    if isinstance(tool, FunctionTool):
+        return tool.model_copy(update={"fn": _wrappers.setdefault((middleware, tool.key, fn), wrapper)})
+    object.__setattr__(copy := tool.model_copy(), "run", wrapper)
+    return copy
 
 
 class _Delivered(Host):
-    def __init__(self, tool: FunctionTool, args: Any, kwargs: Any) -> None:
-        self._tool, self._args, self._kwargs = tool, args, kwargs
+    def __init__(self, tool: Tool, work: functools.partial[Any]) -> None:
+        self._tool, self._work = tool, work
         self._returned: list[Any] = []
-        self.resumes = resumes(tool.fn)
+        self.resumes = resumes(work.func)
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         return definition(self._tool)
 
-    async def run(self, tasks: Tasks) -> Any:
+    async def run(self, middleware: Middleware) -> Any:
         task, number = get_task_context(), get_task_leg_number()
-        if task is None:  # The server's own code gave it to the queue.
+        if task is None or middleware.server._docket is None:  # A mounted server's tasks are its root's.
             return await self._call()
-        where = (_resolve_docket(), task.task_scope, task.task_id)
+        where, attempt = (middleware.server._docket, task.task_scope, task.task_id), current_execution.get().attempt
         state, answers = await input_store.load_pending_input(*where)
-        retries = [each for each in self._kwargs.values() if isinstance(each, Retry)]
-        will_retry = any(each.attempts is None or each.attempt < each.attempts for each in retries)
-        answers = answers and {key: on_the_wire(answer) for key, answer in answers.items()}
-        ending = await deliver(tasks, Delivery(task.task_id, number, state, answers, will_retry), self._handler, self)
+        retries = [each for each in self._work.keywords.values() if isinstance(each, Retry)]
+        delivery = Delivery(
+            task.task_id,
+            number,
+            state,
+            answers and {key: on_the_wire(answer) for key, answer in answers.items()},
+            get_http_headers(include_all=True),
+            attempt,
+            will_retry=any(each.attempts is None or attempt < each.attempts for each in retries),
+            has_steps=is_interactive(self._work.func),
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            if _current_context.get() is None:  # One that is made later would get the queue's state and answers.
+                stack.push_async_exit(await make_task_context())
+            ending = await deliver(middleware.tasks, delivery, self._handler, self)
         if ending.error:
             raise ending.error
         assert ending.reply
@@ -78,7 +93,7 @@ class _Delivered(Host):
         return ToolResult(result.content, result.structured_content, result.meta, result.is_error)
 
     async def _handler(self, call: Call) -> Json:
-        for context in (_current_context.get(), *self._kwargs.values()):
+        for context in (_current_context.get(), *self._work.keywords.values()):
             if isinstance(context, Context):
                 context._task_request_state = call.state
                 context._task_input_responses = call.answers and _RESPONSES.validate_python(call.answers)
@@ -91,5 +106,5 @@ class _Delivered(Host):
         return {"result": on_the_wire(CallToolResult.model_validate({"content": result.content, **fields}))}
 
     async def _call(self) -> Any:
-        pending = self._tool.fn(*self._args, **self._kwargs)
+        pending = self._work()
         return [item async for item in pending] if inspect.isasyncgen(pending) else await pending

@@ -1,0 +1,90 @@
+"""Frozen tokens and records of the gate, checkpoints, receipts and tasks. Each must open in every later release."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from examples.rig.wire import Reply
+from mrtr_state import Call, Flow, Guard, Policy, interactive
+from mrtr_state.guard.guard import doors_of
+from mrtr_state.sql.receipts import RECEIPTS
+from mrtr_state.stores import MemoryStore
+from mrtr_state.tasks.wire import Tasks
+from mrtr_state.tasks.worker import Delivery, deliver
+from tests.desk import CINDER, asks, says
+from tests.gate.calls import YES
+from tests.tasks.conftest import Office
+
+TEXT = (Path(__file__).parent / "vectors/v1-appended.json").read_bytes()
+FROZEN = json.loads(TEXT)
+
+
+async def restored(name, **policy):
+    """A guard a minute after the vector's records were written."""
+    clock = [0]
+    store = MemoryStore(clock=lambda: clock[0])
+    for record in FROZEN[name]["records"]:
+        await store.swap(record["id"], None, bytes.fromhex(record["version"]), bytes.fromhex(record["data"]), 600)
+    clock[0] = 60
+    return Guard(
+        keys=FROZEN["key"], store=store, audience="desk", policy=Policy(**policy), clock=lambda: FROZEN["now"] + 60
+    )
+
+
+async def call(guard, handler=None, arguments={}, **fields):  # noqa: B006
+    async def books(call):
+        return says("Booked.")
+
+    return Reply(
+        await guard.handle(Call("tools/call", "book", arguments, principal="alice", **fields), handler or books)
+    )
+
+
+def test_the_vectors_are_unchanged():
+    assert sha256(TEXT).hexdigest() == "38172a78a0f023dbfbf5de3b12957e9d973abb065af90d12244ae1121704c7db"
+
+
+async def test_a_question_of_the_gate():
+    assert (await call(await restored("question"), token=FROZEN["question"]["token"], answers=YES)).text == "Booked."
+
+
+async def test_a_window_and_its_code():
+    guard = await restored("code", repeat_window=600)
+    assert "already ran 60 seconds ago" in (await call(guard, capabilities={})).text
+    assert (
+        await call(guard, arguments={"confirmation_code": FROZEN["code"]["code"]}, capabilities={})
+    ).text == "Booked."
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "ruling"])
+async def test_a_checkpoint_with_its_receipt_or_its_ruling(name, tmp_path):
+    RECEIPTS.create(engine := sa.create_engine(f"sqlite:///{tmp_path}/books.db"))
+    with engine.begin() as db:
+        for id, result in FROZEN[name]["receipts"].items():
+            db.execute(RECEIPTS.insert(), {"id": id, "created": 0, "result": bytes.fromhex(result)})
+
+    def never(*_: object) -> str:
+        raise AssertionError
+
+    @interactive(resume=True)
+    async def refund(flow: Flow):
+        return says(f"{await flow.ensure('pay', never)}, {await flow.transact('books', engine, never)}")
+
+    reply = await call(await restored(name), lambda call: refund(), {"idempotency_key": "k"})
+    assert reply.text == {"checkpoint": "paid, entry 1", "ruling": "paid, by hand"}[name]
+
+
+async def test_a_task_and_the_state_in_its_queue():
+    async def handler(call):
+        return says(f"{call.state} {call.arguments['date']}") if call.answers else asks()
+
+    guard, office = await restored("task"), Office(None)
+    (key,) = (await office.ask("get", on=guard)).questions
+    assert key == FROZEN["task"]["key"]
+    ending = await deliver(
+        Tasks(doors_of(guard).own()), Delivery("T", 2, FROZEN["task"]["state"], CINDER), handler, office
+    )
+    assert Reply(ending.reply).text == "asked 2027-01-01"
