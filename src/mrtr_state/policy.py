@@ -18,7 +18,7 @@ def key_argument(call: Call) -> str | None:
 
 def key_name(arguments: Mapping[str, Any]) -> str | None:
     """The argument that holds the idempotency key, in any of its usual spellings."""
-    names = [name for name, key in arguments.items() if names_the_key(name) and not is_placeholder(key)]
+    names = [name for name in filter(names_the_key, arguments) if not is_placeholder(arguments[name])]
     return KEY_ARGUMENT if KEY_ARGUMENT in names else min(names, default=None)
 
 

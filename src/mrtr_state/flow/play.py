@@ -4,14 +4,13 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 from ..callbacks import despite_cancellation
 from ..guard.questions import Asking
 from ..guard.turn import Handover, Report, as_failure
 from ..ledger.ledger import unknown
-from ..protocol import CannotAsk, Declined, Effect, Json, NoEffect, Refused, limits, outcomes
+from ..protocol import CannotAsk, Declined, Effect, Json, NoEffect, Refused, limits, outcomes, replace
 from ..protocol.capabilities import missing_capabilities
 from ..telemetry import log
 from .flow import Flow

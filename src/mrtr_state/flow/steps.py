@@ -2,12 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 
-from msgspec.structs import replace
-
 from ..callbacks import NoThread
 from ..guard.turn import Turn
 from ..ledger.records import Checkpoint, Ruling
-from ..protocol import NoEffect, Refused, limits
+from ..protocol import NoEffect, Refused, limits, replace
 from .journal import FlowError, How, Journal, Note
 from .order import Halt
 from .values import Codec

@@ -1,6 +1,5 @@
 """Whether a call may go on to its handler, or what must be asked first."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -8,7 +7,7 @@ import msgspec
 from ..callbacks import awaited
 from ..ledger.claims import Claim
 from ..policy import Policy
-from ..protocol import Call, Json, hint
+from ..protocol import Call, Json, Value, hint
 from ..tokens import CODE, GATE, pack
 from ..validation.answers import ELICIT
 from . import wording
@@ -36,8 +35,7 @@ class Mark(msgspec.Struct, array_like=True, frozen=True):
         return msgspec.msgpack.decode(state[2:], type=Mark) if state and state.startswith(GATE) else None
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Question:
+class Question(Value, frozen=True):
     mark: Mark
     text: str
     earlier_content: tuple[Any, ...] = ()

@@ -4,21 +4,17 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
 from typing import Any
-
-import msgspec
 
 from ..ledger.claims import Claim
 from ..ledger.ledger import LOOKS, Ledger
 from ..ledger.moves import Ending
 from ..ledger.records import Record, Seen
-from ..protocol import Effect, Json, Refused, jsontext, limits, outcomes
+from ..protocol import Effect, Json, Refused, Value, jsontext, limits, outcomes, replace
 from ..tokens import Binding, digest, milliseconds, pack
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Earlier:
+class Earlier(Value, frozen=True):
     """What became of the latest call. `version` is empty if there was none."""
 
     version: bytes = b""
@@ -64,21 +60,19 @@ class Window:
             if not ending.continuation:
                 return ending
             saw = claim.before.version if claim.before else b""
-            return replace(ending, continuation=msgspec.structs.replace(ending.continuation, saw=saw))
+            return replace(ending, continuation=replace(ending.continuation, saw=saw))
         finally:
             closing = self._ledger.background.start(self._close(claim, ending))
             if ending:
                 await asyncio.shield(closing)
 
     async def _close(self, claim: Claim, ending: Ending | None) -> None:
-        ended = msgspec.structs.replace(
-            self._running, phase="ended", lease=0, expires=milliseconds(self._ledger.clock())
-        )
+        ended = replace(self._running, phase="ended", lease=0, expires=milliseconds(self._ledger.clock()))
         with contextlib.suppress(Refused):  # The reply is true whether or not it gets recorded.
             if ending and (ending.continuation or ending.effect <= Effect.NONE):
                 await claim.finish(*claim.restored())
             else:
-                await claim.finish(os.urandom(16), msgspec.structs.replace(ended, reply=self._kept(ending)))
+                await claim.finish(os.urandom(16), replace(ended, reply=self._kept(ending)))
 
     def _kept(self, ending: Ending | None) -> bytes | None:
         if not (ending and ending.reply and "result" in ending.reply):
@@ -102,10 +96,10 @@ class Window:
 
     def _as_ended(self, seen: Seen) -> Seen:
         """A dead call ended with its lease. `expires` holds the time of the end."""
-        record = seen.record or msgspec.structs.replace(self._running, lease=0)
+        record = seen.record or replace(self._running, lease=0)
         if record.phase != "ended":
             ended_at = milliseconds(self._ledger.clock() - max(0, seen.age - record.lease))
-            record = msgspec.structs.replace(record, phase="ended", expires=ended_at)
+            record = replace(record, phase="ended", expires=ended_at)
         return replace(seen, record=record)
 
     def _earlier(self, seen: Seen | None) -> Earlier:

@@ -4,14 +4,13 @@ Nothing here writes to the store, so a forged, foreign or unauthorized request n
 """
 
 import contextlib
-from dataclasses import dataclass, replace
 from typing import Any
 
 from ..callbacks import awaited
 from ..gate import codes, gate
 from ..ledger.moves import Attempt
 from ..policy import Policy, is_gated, is_placeholder, key_argument, key_name, relies_on_keys
-from ..protocol import KEY_ARGUMENT, Call, InvalidState, NotRun, Refused, hint, is_modern
+from ..protocol import KEY_ARGUMENT, Call, InvalidState, NotRun, Refused, Value, hint, is_modern, replace
 from ..protocol.capabilities import missing_capabilities
 from ..telemetry import log
 from ..tokens import Binding, Continuation, Token, bind, milliseconds
@@ -25,8 +24,7 @@ class WrongCode(InvalidState):
     """A model passed it, so it gets a tool's error that a model can read."""
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Admitted:
+class Admitted(Value, frozen=True):
     call: Call
     """Without its token and answers."""
     policy: Policy

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..protocol import Json
+from ..protocol import Json, replace
 from .audit import Audit
 from .questions import Asking, answers_digest
 

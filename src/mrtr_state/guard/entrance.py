@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import replace
 from typing import Any
 
 from ..gate import codes
 from ..gate.selection import Selection
 from ..policy import is_gated
-from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes
+from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes, replace
 from ..telemetry import OTHER, Observation, log, method_label
 from ..tokens import digest, text_digest
 from .admission import WrongCode

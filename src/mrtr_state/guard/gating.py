@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..ledger.claims import Claim
 from ..ledger.ledger import Start
 from ..ledger.moves import Ending
 from ..policy import Policy
-from ..protocol import Call, CannotAsk, Effect, InvalidState, Json, Refused, jsontext, limits, outcomes
+from ..protocol import Call, CannotAsk, Effect, InvalidState, Json, Refused, Value, jsontext, limits, outcomes
 from ..telemetry import log
 from ..tokens import Continuation, too_deep
 from . import keys
@@ -29,8 +28,7 @@ RULES = Policy(input_schema=False)
 Run = Callable[[], Awaitable[Ending]]
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Gating:
+class Gating(Value, frozen=True):
     site: Site
     host: Host
     bridge: Bridge | None

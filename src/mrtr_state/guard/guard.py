@@ -78,8 +78,10 @@ class Guard:
         issuer, chosen = Issuer(ring, opaque=kind == "opaque"), choose_store(store, has_keys=keys is not None)
         if chosen is None and issuer.opaque:
             raise ValueError('Opaque tokens live in the store. Choose a store other than "none", or backend="sealed".')
-        ledger = None if chosen is None else Ledger(Records(chosen, ring, ttl), issuer, clock, ttl, lease, wait, rate)
-        shared = chosen is not None and not isinstance(chosen, MemoryStore)
+        shared, ledger = chosen is not None and not isinstance(chosen, MemoryStore), None
+        if chosen is not None:
+            records = Records(chosen, ring, ttl, private=not shared and chosen is not store)
+            ledger = Ledger(records, issuer, clock, ttl, lease, wait, rate)
         self._config = Config(
             issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), audit, tasks
         )

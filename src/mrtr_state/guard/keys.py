@@ -1,11 +1,10 @@
 """Idempotency keys: what counts as one, and whose it is."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from ..ledger.records import About
 from ..policy import Policy, names_the_key
-from ..protocol import KEY_ARGUMENT, Call, Refused, limits
+from ..protocol import KEY_ARGUMENT, Call, Refused, limits, replace
 from ..tokens import digest, text_digest
 from .host import Host
 

@@ -6,16 +6,13 @@ admit -> enter -> judge -> gate -> run -> settle
 """
 
 import os
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-import msgspec
 
 from ..ledger.ledger import Start
 from ..ledger.moves import Ending
 from ..policy import is_gated
-from ..protocol import Call, Effect, Handler, InvalidState, jsontext, outcomes
+from ..protocol import Call, Effect, Handler, InvalidState, Value, jsontext, outcomes, replace
 from ..tokens import FLOW_BYTES, Continuation, Token, decode_state, milliseconds, too_deep
 from . import turn
 from .admission import Admitted, admit, authorize, with_tool
@@ -28,8 +25,7 @@ from .keys import about, as_accepted
 from .questions import Asking, cut_short, receive
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Leg:
+class Leg(Value, frozen=True):
     site: Site
     handler: Handler
     host: Host
@@ -95,7 +91,7 @@ class Leg:
             if call.method == "tools/call" and ending.effect is not Effect.NONE:
                 await Gating(self.site, self.host, self.bridge, admitted, start).record(call, ending)
             return ending
-        again = msgspec.structs.replace(continuation, kept=jsontext.dumps(asking.kept), tries=asking.tries)
+        again = replace(continuation, kept=jsontext.dumps(asking.kept), tries=asking.tries)
         return Ending(outcomes.question(asking.shown), again.effect, again, rejected=True)
 
     async def _run(self, admitted: Admitted, start: Start, call: Call) -> Ending:

@@ -1,7 +1,7 @@
 """`Guard.once`: a claim around any action."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from ..callbacks import off_loop
 from ..ledger.ledger import Ledger, Start, unknown
 from ..ledger.moves import Attempt, Ending
-from ..protocol import Call, Effect, InnerRefusal, NoEffect, Refused, limits, outcomes
+from ..protocol import Call, Effect, InnerRefusal, NoEffect, Refused, limits, outcomes, replace
 from ..telemetry import OTHER, Observation
 from ..tokens import Binding, bind, digest, too_deep
 from .config import Site

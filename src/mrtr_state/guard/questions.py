@@ -1,26 +1,24 @@
 """Answers on their way in, and the one count of tries."""
 
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..callbacks import awaited
 from ..ledger.moves import Ending
 from ..policy import Policy
-from ..protocol import Call, Effect, InvalidAnswer, Json, Refused, jsontext, limits, outcomes
+from ..protocol import Call, Effect, InvalidAnswer, Json, Refused, Value, jsontext, limits, outcomes, replace
 from ..tokens import digest
 from ..validation.answers import is_refusal, validate, with_reason
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Asking:
+class Asking(Value, frozen=True):
     """A set of questions, and how far it has got."""
 
     requests: Json
-    kept: Json = field(default_factory=dict)
+    kept: Json = {}
     """The valid answers so far."""
     tries: int = 0
     """How often it was asked before."""
-    reasons: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = {}
     """Why the last try failed, by key."""
 
     @property

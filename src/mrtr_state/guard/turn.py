@@ -2,14 +2,27 @@
 
 import asyncio
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 
 from ..callbacks import is_cancelled
 from ..gate import codes
 from ..ledger.claims import Claim
 from ..ledger.ledger import Ledger, Start
 from ..ledger.moves import Ending
-from ..protocol import Call, Effect, Handler, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes
+from ..protocol import (
+    Call,
+    Effect,
+    Handler,
+    InnerRefusal,
+    Json,
+    NoEffect,
+    NotRun,
+    Refused,
+    Value,
+    jsontext,
+    limits,
+    outcomes,
+    replace,
+)
 from ..telemetry import log
 from ..tokens import Continuation, encode_state
 from ..validation.answers import check_questions
@@ -23,8 +36,7 @@ from .questions import Asking, cut_short
 _A_HANDLERS_OWN = ("forbidden", "declined", "invalid_answer", "too_large")
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Turn:
+class Turn(Value, frozen=True):
     call: Call
     host: Host
     start: Start
@@ -48,8 +60,7 @@ class Turn:
         return self.claim.last_start if self.claim else None
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Report:
+class Report(Value, frozen=True):
     effect: Effect
     reply: Json | None = None
     """Replaces whatever the framework makes of the handler's end."""

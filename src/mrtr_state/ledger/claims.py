@@ -11,9 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from msgspec.structs import replace
-
-from ..protocol import Refused
+from ..protocol import Refused, replace
 from ..telemetry import log
 from .background import Background
 from .records import Checkpoint, Known, NoRoom, Record, Records, Seen

@@ -5,13 +5,10 @@ import contextlib
 import json
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from hmac import compare_digest
 from typing import Any, Literal
 
-from msgspec.structs import replace
-
-from ..protocol import Effect, InvalidState, Json, Refused, jsontext, limits, outcomes
+from ..protocol import Effect, InvalidState, Json, Refused, Value, jsontext, limits, outcomes, replace
 from ..telemetry import log
 from ..tokens import TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
 from .background import Background
@@ -26,8 +23,7 @@ LOOKS = 100  # Each follows another request's write or poll. Past them, the answ
 _DOUBTS = {"unreadable": "it is unreadable", "dead": "its leg stopped without a reply"}
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Start:
+class Start(Value, frozen=True):
     """What a leg begins from."""
 
     continuation: Continuation

@@ -3,17 +3,15 @@
 A record lists what was issued, not what was spent. So a store that loses it refuses its token, and cannot revive it.
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..protocol import Effect, Json, Refused
+from ..protocol import Effect, Json, Refused, Value
 from ..tokens import Binding, Continuation, Token
 from .records import About, Known, Presumed, Record, Seen
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Attempt:
+class Attempt(Value, frozen=True):
     """A verified and authorized request for a claim. Without a token, it is the first leg of a keyed flow."""
 
     flow: bytes
@@ -98,8 +96,7 @@ def _column(attempt: Attempt, record: Record | None, expired: bool) -> str:
     return "answer" if record and record.ticket == attempt.token.ticket else "other token"
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Ending:
+class Ending(Value, frozen=True):
     """How the work of a leg, or of a `once`, came out."""
 
     reply: Json | None

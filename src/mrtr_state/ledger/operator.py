@@ -4,9 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 
-from msgspec.structs import replace
-
-from ..protocol import Json, jsontext, limits, outcomes
+from ..protocol import Json, jsontext, limits, outcomes, replace
 from .moves import may_forget, may_go_on, standing
 from .records import Record, Records, Ruling, Seen
 

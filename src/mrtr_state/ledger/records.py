@@ -5,13 +5,12 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Literal
 
 import msgspec
 
-from ..protocol import InvalidState, Refused
+from ..protocol import InvalidState, Refused, Value
 from ..stores import Entry, MemoryStore, Store, StoreError
 from ..stores.contract import StoreFull
 from ..telemetry import add_store_time, log
@@ -89,8 +88,7 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
         return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Seen:
+class Seen(Value, frozen=True):
     """An entry, decrypted. `record` is `None` if it is unreadable."""
 
     version: bytes
@@ -104,8 +102,7 @@ class Seen:
         return self.record is not None and self.record.phase == "running" and self.age < self.record.lease
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Presumed:
+class Presumed(Value, frozen=True):
     """What a fresh sealed token implies of its record. A claim tries it unread: if it is wrong, the swap fails."""
 
     version: bytes
@@ -135,8 +132,9 @@ class NoRoom(Refused):
 class Records:
     """Any failure of the store comes out as `Refused("store_unavailable")`."""
 
-    def __init__(self, store: Store, ring: KeyRing, ttl: float) -> None:
-        self.store = store
+    def __init__(self, store: Store, ring: KeyRing, ttl: float, *, private: bool) -> None:
+        """A `private` store is the guard's own, in its own memory, where a cipher would hide nothing."""
+        self.store, self._private = store, private
         self.ring = ring
         self._ttl = ttl
         self._can_hang = type(store) is not MemoryStore
@@ -150,7 +148,7 @@ class Records:
         """Write the record, or remove the entry for `None`. If `expected` is not there, return what is."""
         data, lifetime, keyed = b"", 0.0, False
         if record:
-            data = self.ring.encrypt(_PURPOSE + flow, pack(record))
+            data = pack(record) if self._private else self.ring.encrypt(_PURPOSE + flow, pack(record))
             lifetime, keyed = self._lifetime(record), bool(record.retain)
         trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
         found = await self._trip(trip)
@@ -186,7 +184,7 @@ class Records:
         if entry is None:
             return None
         try:
-            record = _unpack(self.ring.decrypt(_PURPOSE + flow, entry.data))
+            record = _unpack(entry.data if self._private else self.ring.decrypt(_PURPOSE + flow, entry.data))
         except InvalidState as error:
             if not quiet:
                 log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)

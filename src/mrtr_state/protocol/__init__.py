@@ -26,3 +26,4 @@ from .errors import (
     Refused,
 )
 from .jsontext import SCALARS, Json, Number
+from .values import Value, replace

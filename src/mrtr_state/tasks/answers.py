@@ -1,7 +1,7 @@
 """What a client sees of a task's questions, and what becomes of its answers. There is no I/O here but `check`."""
 
+import dataclasses
 import secrets
-from dataclasses import replace
 from typing import Any
 
 from ..guard.questions import Asking, cut_short, receive
@@ -57,7 +57,7 @@ async def judged(state: State, requests: Json, responses: Any, call: Call, polic
     check_questions(answered)
     # `check` judges a set together, and an answer that has gone to the server cannot be called back.
     whole, tries = len(answered) == len(requests), state.tries if later or held or again else 0
-    rules = policy if whole and not later else replace(policy, check=None)
+    rules = policy if whole and not later else dataclasses.replace(policy, check=None)
     asking = await receive(call, rules, Asking(answered, held, tries), fresh)
     if refused := asking.dead_end():
         ending = cut_short(call, refused, Effect.UNSEEN)

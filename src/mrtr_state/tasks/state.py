@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ from ..guard.config import Site
 from ..guard.keys import about
 from ..ledger.ledger import Ledger
 from ..ledger.records import Record, Seen
-from ..protocol import CAPABILITIES, Call, Json, Refused, jsontext, limits, outcomes
+from ..protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, limits, outcomes, replace
 from ..tokens import Binding, digest, text_digest
 
 _DAY = 86_400
@@ -43,8 +42,7 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     """The result, if the guard has ended the task."""
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Task:
+class Task(Value, frozen=True):
     id: str
     seen: Seen
     record: Record
@@ -75,7 +73,7 @@ class TaskRecords:
             call.name, call.variant, call.principal, dict(call.arguments), dict(call.meta), flow.hex(), retain
         )
         binding = Binding(self._site.bound_to, text_digest(call.principal), b"")
-        began = msgspec.structs.replace(about(call), began=self._ledger.now())
+        began = replace(about(call), began=self._ledger.now())
         record, version = Record("ended", binding, lifetime, about=began, task=_dump(state)), os.urandom(16)
         found = await self._records.swap(self.key(id), None, version, record)
         # A server that has restarted may use an id again.
@@ -93,8 +91,8 @@ class TaskRecords:
 
     async def change(self, task: Task, **changes: Any) -> Task | None:
         """`None` if someone else changed it first."""
-        state, version = msgspec.structs.replace(task.state, **changes), os.urandom(16)
-        record = msgspec.structs.replace(task.record, task=_dump(state))
+        state, version = replace(task.state, **changes), os.urandom(16)
+        record = replace(task.record, task=_dump(state))
         if await self._records.swap(self.key(task.id), task.seen.version, version, record) is not True:
             return None
         return replace(task, seen=Seen(version, record), record=record, state=state)
@@ -121,7 +119,7 @@ class TaskRecords:
             return False
         if not outcomes.is_task(reply := jsontext.loads(seen.record.reply)) or reply["result"]["taskId"] != task.id:
             return True
-        record = msgspec.structs.replace(seen.record, **changes)
+        record = replace(seen.record, **changes)
         return await self._records.swap(flow, seen.version, os.urandom(16), record) is True
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..guard.entrance import Entrance
 from ..guard.host import Host
 from ..guard.questions import answers_digest
 from ..guard.turn import current
-from ..protocol import CAPABILITIES, MODERN, VERSION, Call, Handler, Json, NotRun, Refused, is_modern, outcomes
+from ..protocol import CAPABILITIES, MODERN, VERSION, Call, Handler, Json, NotRun, Refused, is_modern, outcomes, replace
 from ..telemetry import log
 from . import answers
 from .state import Task, TaskRecords

@@ -5,9 +5,10 @@ The queue keeps the state between runs. It gets the continuation, encrypted for 
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..guard.questions import Asking
 from ..ledger.ledger import Start
 from ..ledger.moves import Attempt, Ending
 from ..ledger.records import Checkpoint, Ruling
-from ..protocol import Call, Effect, Handler, InvalidState, Json, Refused, jsontext, outcomes
+from ..protocol import Call, Effect, Handler, InvalidState, Json, Refused, jsontext, outcomes, replace
 from ..tokens import Continuation, digest, pack
 from ..tokens.spelling import from_base64, to_base64
 from .state import Task
@@ -87,7 +88,9 @@ class _Run:
             self._id(self.delivery.number),
             self.tasks.site.config,
         )
-        policy = replace(config.policy_for(call), confirm=False, repeat_window=0)  # The call has passed the gate.
+        policy = dataclasses.replace(
+            config.policy_for(call), confirm=False, repeat_window=0
+        )  # The call has passed the gate.
         binding, retain = self.task.record.binding, self.task.record.retain
         count = self.delivery.attempt.to_bytes(8)
         attempt = Attempt(
@@ -115,9 +118,9 @@ class _Run:
             if record.phase == "ended" and self.delivery.has_steps:  # They have all finished.
                 return
             last = record.checkpoint or Checkpoint(b"", b"")
-            checkpoint = msgspec.structs.replace(last, ruling=Ruling(None))
+            checkpoint = replace(last, ruling=Ruling(None))
             changes = {"phase": "running", "reply": None, "lease": 0, "answered": count, "checkpoint": checkpoint}
-            await records.swap(flow, seen.version, os.urandom(16), msgspec.structs.replace(record, **changes))
+            await records.swap(flow, seen.version, os.urandom(16), replace(record, **changes))
 
     async def _play(self, leg: Leg, admitted: Admitted, start: Start) -> Ending:
         if not start.continuation.state or not (start.dead and start.dead.checkpoint):
@@ -150,7 +153,7 @@ class _Run:
             )
         except InvalidState:
             raise Refused("outcome_unknown", "Its task's state is lost, or belongs to another part of it.") from None
-        return msgspec.structs.replace(_unpack(plain), tries=self.task.state.tries)
+        return replace(_unpack(plain), tries=self.task.state.tries)
 
     async def _ask(self, reply: Json, continuation: Continuation) -> Ending:
         """The wire goes on counting from these tries."""

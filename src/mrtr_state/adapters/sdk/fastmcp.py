@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourc
 
 from ...flow.decorator import resumes
 from ...guard.guard import Guard
-from ...protocol import Call, Json, Refused
+from ...protocol import Call, Json, Refused, replace
 from ...telemetry import log
 from ..params import name_field
 from .middleware import Context, Middleware, RequestHost, as_reply, definition
