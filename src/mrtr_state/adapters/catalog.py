@@ -36,6 +36,11 @@ class Catalog:
                 return listing.result() if listing.done() else await asyncio.shield(listing)
         return await asyncio.shield(self._start(viewer, request))
 
+    def fresh(self, viewer: bytes) -> Json:
+        """What `tools` would return at once, or nothing."""
+        began, listing = self._listings.get(viewer, (0, None))
+        return listing.result() if listing and listing.done() and time.monotonic() - began < _FRESH else {}
+
     async def names(self, viewer: bytes, request: Request) -> set[str] | None:
         """Of tools and prompts, if they can be had."""
         with contextlib.suppress(NotRun, *FAILURES):

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from ..gate import codes
+from ..gate.gate import may_repeat
 from ..gate.selection import Selection
-from ..policy import is_gated
+from ..policy import is_gated, names_the_key, relies_on_keys
 from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes, replace
 from ..telemetry import OTHER, Observation, log, method_label
 from ..tokens import digest, text_digest
@@ -48,6 +49,18 @@ class Entrance:
             raise
         finally:
             observation.end(call.method, self._label(call), call.protocol_version)
+
+    def lets_pass(self, call: Call) -> bool:
+        """Whether it is certain, with no user's code run, that `serve` hands this call of a tool on as it is."""
+        config, policy = self.site.config, self.site.config.policy
+        if config.principal or config.authorize or config.policies or callable(policy) or relies_on_keys(policy):
+            return False
+        if call.token is not None or codes.ARGUMENT in call.arguments or any(map(names_the_key, call.arguments)):
+            return False
+        if not is_gated(policy):
+            return True
+        confirms = policy.confirm(call) if isinstance(policy.confirm, Selection) else policy.confirm
+        return call.tool is not None and not confirms and (not policy.repeat_window or may_repeat(call))
 
     def compare_names(self, names: Collection[str]) -> None:
         """Take note of the server's tools and prompts, and report each policy that matches none."""

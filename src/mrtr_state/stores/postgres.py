@@ -1,4 +1,4 @@
-"""A store for a fleet, on PostgreSQL. It keeps no state in a session, so a pooler may hand those around."""
+"""A store for a fleet, on PostgreSQL. Behind a pooler it keeps no state in a session."""
 
 import asyncio
 import contextlib
@@ -153,11 +153,23 @@ class PostgresStore:
             self._pools = {other: pool for other, pool in self._pools.items() if not other[1].is_closed()}
             options = self._settings | {"autocommit": True, "prepare_threshold": None}
             pool = self._pools[owner] = AsyncConnectionPool(
-                kwargs=options, min_size=1, max_size=_CONNECTIONS, open=False, timeout=4, reconnect_timeout=2
+                kwargs=options,
+                min_size=1,
+                max_size=_CONNECTIONS,
+                open=False,
+                timeout=4,
+                reconnect_timeout=2,
+                configure=_prepare_if_direct,
             )
         if pool.closed:
             await pool.open()
         return pool
+
+
+async def _prepare_if_direct(connection: psycopg.AsyncConnection[Any]) -> None:
+    """A pooler announces a made-up process id. Behind one, a prepared statement's name may be another client's."""
+    if await (await connection.execute("SELECT pg_backend_pid()")).fetchone() == (connection.info.backend_pid,):
+        connection.prepare_threshold = 2
 
 
 def _entry(row: Any) -> Entry:

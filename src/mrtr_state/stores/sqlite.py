@@ -14,6 +14,12 @@ from .sqlite_writer import Writer
 T = TypeVar("T")
 
 
+_SET = "UPDATE {} SET version = :version, data = :data, written = :now, expires = :expires"
+_UPDATE = f"{_SET.format('mrtr_state_v1')} WHERE id = :id AND expires > :now AND version IN (:version, :expected)"
+_INSERT = f"""INSERT INTO mrtr_state_v1 VALUES (:id, :version, :data, :now, :expires)
+ON CONFLICT (id) DO {_SET.format("")} WHERE expires <= :now OR version = :version"""
+
+
 class SQLiteStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if os.fspath(path) in ("", ":memory:"):
@@ -44,11 +50,16 @@ class SQLiteStore:
         keyed: bool = False,
     ) -> Literal[True] | Entry | None:
         def work(db: sqlite3.Connection, now: float) -> Literal[True] | Entry | None:
-            found = _select(db, id, now)
-            if (found.version if found else None) not in (expected, version):
-                return found
-            db.execute("REPLACE INTO mrtr_state_v1 VALUES (?, ?, ?, ?, ?)", (id, version, data, now, now + ttl))
-            return True
+            values = {
+                "id": id,
+                "version": version,
+                "data": data,
+                "now": now,
+                "expires": now + ttl,
+                "expected": expected,
+            }
+            written = db.execute(_INSERT if expected is None else _UPDATE, values)
+            return True if written.rowcount else _select(db, id, now)
 
         return await self._run(work, writes=True)
 
@@ -71,7 +82,7 @@ class SQLiteStore:
     async def _run(self, work: Callable[[sqlite3.Connection, float], T], *, writes: bool) -> T:
         pid = os.getpid()
         writer = self._writers.get(pid) or self._writers.setdefault(pid, Writer(self._path))
-        return await asyncio.wrap_future(writer.submit(work, writes=writes))
+        return await writer.submit(work, writes=writes)
 
 
 def _select(db: sqlite3.Connection, id: str, now: float) -> Entry | None:

@@ -1,5 +1,6 @@
 """The thread that owns a SQLite connection. On the event loop, a wait for the lock or the disk would stall all."""
 
+import asyncio
 import contextlib
 import os
 import random
@@ -38,7 +39,7 @@ class _Job(NamedTuple):
     work: Callable[[sqlite3.Connection, float], Any]
     writes: bool
     deadline: float
-    future: Future[Any]
+    future: asyncio.Future[Any]
 
 
 class Writer:
@@ -48,15 +49,19 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "mrtr-state-sqlite")
         self._path, self._unswept = path, _SWEEP_EVERY
         self._waiting: deque[_Job] = deque()
+        self._called = False  # whether the thread will look at the queue again
         self._db: sqlite3.Connection | None = None
         self.in_use = threading.Lock()
         with _forking:
             _writers.add(self)
 
-    def submit(self, work: Callable[[sqlite3.Connection, float], T], *, writes: bool) -> Future[T]:
-        self._waiting.append(job := _Job(work, writes, time.monotonic() + _PATIENCE, Future()))
-        self._thread.submit(self._take)
-        return job.future
+    def submit(self, work: Callable[[sqlite3.Connection, float], T], *, writes: bool) -> asyncio.Future[T]:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Job(work, writes, time.monotonic() + _PATIENCE, future))
+        if not self._called:
+            self._called = True
+            self._thread.submit(self._take)
+        return future
 
     def stop(self) -> Future[None]:
         def close() -> None:
@@ -73,21 +78,21 @@ class Writer:
         self._db = None
 
     def _take(self) -> None:
-        jobs = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
-        if jobs := [job for job in jobs if job.future.set_running_or_notify_cancel()]:
-            self._settle(jobs)
+        self._called = False
+        while jobs := [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]:
+            jobs = [job for job in jobs if not job.future.cancelled()]
+            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = {}
+            for job, outcome in zip(jobs, self._outcomes(jobs), strict=True):
+                by_loop.setdefault(job.future.get_loop(), []).append((job.future, outcome))
+            for loop, outcomes in by_loop.items():
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(_deliver, outcomes)
 
-    def _settle(self, jobs: list[_Job]) -> None:
+    def _outcomes(self, jobs: list[_Job]) -> list[Any]:
         try:
-            results = self._persist(jobs)
-        except Exception as error:
-            if len(jobs) == 1:
-                return jobs[0].future.set_exception(error)
-            for job in jobs:  # One's failure is not another's.
-                self._settle([job])
-        else:
-            for job, result in zip(jobs, results, strict=True):
-                job.future.set_result(result)
+            return jobs and self._persist(jobs)
+        except Exception as error:  # One's failure is not another's.
+            return [error] if len(jobs) == 1 else [outcome for job in jobs for outcome in self._outcomes([job])]
 
     def _persist(self, jobs: list[_Job]) -> list[Any]:
         # SQLite's own busy_timeout does not cover a simultaneous first open, and can starve a writer.
@@ -143,6 +148,12 @@ class Writer:
             raise
         self._db = db
         return db
+
+
+def _deliver(outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:
+    for future, outcome in outcomes:
+        if not future.done():
+            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
 
 
 def _sweep(db: sqlite3.Connection, rows: int) -> int:

@@ -14,6 +14,7 @@ from ...protocol import Json, jsontext
 from ..jsonrpc import envelope
 from .lines import LineReader, Unread
 
+Sent = asyncio.Future[Json | None]
 _BACKLOG = 64 << 20  # bytes for a peer that does not read. Past it, the other is not read either.
 
 
@@ -24,7 +25,7 @@ class Peer:
         self._loop, self._reading, self._writing = asyncio.get_running_loop(), reading, writing
         self._lines, self._unsent = LineReader(limit), bytearray()
         self._prefix, self._numbers = f"mrtr-state-{secrets.token_hex(8)}-", itertools.count()
-        self._waiting: dict[str, asyncio.Future[Json | None]] = {}
+        self._waiting: dict[str, tuple[Sent, Callable[[Json], None] | None]] = {}
         self._deaf = self._paused = False
         self.ended, self.flushed = asyncio.Event(), asyncio.Event()
         self.flushed.set()
@@ -49,25 +50,34 @@ class Peer:
     def respond(self, id: object, reply: Json) -> None:
         self.write(envelope(id, reply))
 
-    async def request(self, message: Json) -> Json | None:
-        """Send it under an id of our own. The reply is empty if it is unusable, and `None` if the peer is gone."""
+    def request(self, message: Json, at_once: Callable[[Json], None] | None = None) -> Sent:
+        """Send it under an id of our own. The reply is empty if it is unusable, and `None` if the peer is gone.
+
+        `at_once` gets a usable reply before anything else runs.
+        """
+
+        id = f"{self._prefix}{next(self._numbers)}"
+
+        def over(reply: Sent) -> None:
+            del self._waiting[id]
+            if reply.cancelled():
+                self.tell({"method": "notifications/cancelled", "params": {"requestId": id}})
+
         if self.ended.is_set() or self._deaf:
             raise BrokenPipeError
-        self._waiting[id := f"{self._prefix}{next(self._numbers)}"] = self._loop.create_future()
         self.tell({**message, "id": id})
-        try:
-            return await self._waiting[id]
-        except asyncio.CancelledError:
-            self.tell({"method": "notifications/cancelled", "params": {"requestId": id}})
-            raise
-        finally:
-            del self._waiting[id]
+        self._waiting[id] = (reply := self._loop.create_future(), at_once)
+        reply.add_done_callback(over)
+        return reply
 
     def owns(self, id: object) -> bool:
         return isinstance(id, str) and id.startswith(self._prefix)
 
     def resolve(self, id: str, reply: Json | None) -> None:
-        if (waiting := self._waiting.get(id)) and not waiting.done():
+        waiting, at_once = self._waiting.get(id, (None, None))
+        if waiting and not waiting.done():
+            if at_once and reply:
+                at_once(reply)
             waiting.set_result(reply)
 
     def spoiled(self, line: bytes) -> None:

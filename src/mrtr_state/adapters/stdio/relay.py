@@ -3,12 +3,9 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ...guard.entrance import Entrance
-from ...guard.host import Host
 from ...guard.turn import current
 from ...ledger.background import Background
 from ...protocol import (
@@ -16,23 +13,23 @@ from ...protocol import (
     TASK_METHODS,
     VERSION,
     Call,
-    CannotAsk,
     Json,
     NotRun,
     Refused,
-    is_modern,
     jsontext,
     outcomes,
+    replace,
 )
 from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ...validation.answers import ELICIT
 from .. import jsonrpc
-from ..catalog import FAILURES, Catalog, own_meta
+from ..catalog import Catalog
 from ..params import read_call, write_params
 from .lines import Unread
-from .peer import Peer
+from .peer import Peer, Sent
 from .questions import Questions
+from .side import Side, forward
 
 _GONE = outcomes.error(outcomes.INTERNAL_ERROR, "The server has stopped, so it did not get this request.")
 
@@ -137,7 +134,24 @@ class Relay:
             return self.host.respond(id, outcomes.error(outcomes.INVALID_PARAMS, "Invalid request parameters"))
         if id in self.calls:
             return self.host.respond(id, outcomes.error(jsonrpc.INVALID_REQUEST, "A request with this id is running."))
-        self.calls[id] = self.background.start(self._answer(id, message, call))
+        self._start(id, message, call)
+
+    def _start(self, id: object, message: Json, call: Call) -> None:
+        """A call that is certain to pass goes ahead, and so does a plain reply. The guard's part runs beside them."""
+
+        def pass_back(reply: Json) -> None:
+            if self.calls.get(id) is task and not (outcomes.is_question(reply) or outcomes.is_task(reply)):
+                del self.calls[id]
+                self.host.respond(id, reply)
+
+        ahead, known = None, replace(call, tool=self.catalog.fresh(b"").get(call.name))
+        if call.method == "tools/call" and self._entrance.lets_pass(known):
+            call = known  # The guard must judge by the same entry.
+            with contextlib.suppress(BrokenPipeError):
+                ahead = self.server.request({**message, "params": write_params(message["params"], call)}, pass_back)
+        task = self.calls[id] = self.background.start(self._answer(id, message, call, ahead))
+        if ahead:
+            task.add_done_callback(lambda _: ahead.cancel())
 
     def _cancel(self, id: object) -> None:
         """The server hears of it unless the leg is claimed. That one goes on, but its questions do not."""
@@ -147,9 +161,9 @@ class Relay:
                 each.wanted = False
                 self._questions.end_since(each.since)
 
-    async def _answer(self, id: object, message: Json, call: Call) -> None:
+    async def _answer(self, id: object, message: Json, call: Call, ahead: Sent | None) -> None:
         try:
-            reply = await self._serve(id, message, call)
+            reply = await self._serve(id, message, call, ahead)
         except NotRun:
             reply = _GONE
         except Exception as error:
@@ -159,19 +173,19 @@ class Relay:
             del self.calls[id]
             self.host.respond(id, reply)
 
-    async def _serve(self, id: object, message: Json, call: Call) -> Json:
-        side, entrance, task = _Side(self, call), self._entrance, asyncio.current_task()
+    async def _serve(self, id: object, message: Json, call: Call, ahead: Sent | None) -> Json:
+        side, entrance, task = Side(self.host, self.server, self.catalog, call), self._entrance, asyncio.current_task()
         if entrance.wants_names:
             entrance.wants_names = False
             self.background.start(self._compare_names(side))
         if call.method == "tools/list":
             with contextlib.suppress(Refused):
-                return entrance.amended(call, await self.forward(message))
+                return entrance.amended(call, await forward(self.server, message))
             return outcomes.crash()
 
         if call.method in TASK_METHODS:
             return await self._tasks.request(
-                call, lambda params: self.forward({**message, "params": message["params"] | params}), side
+                call, lambda params: forward(self.server, {**message, "params": message["params"] | params}), side
             )
 
         async def handler(call: Call) -> Json:
@@ -180,51 +194,14 @@ class Relay:
             entry = _Forwarded(id, self._questions.now(), bool(handover.turn.claim), self.calls.get(id) is task)
             self._forwarded.add(entry)
             try:
-                return await self.forward({**message, "params": write_params(message["params"], call)})
+                return await forward(self.server, {**message, "params": write_params(message["params"], call)}, ahead)
             finally:
                 self._forwarded.discard(entry)
 
         return await self._tasks.serve(call, handler, side)
 
-    async def _compare_names(self, side: "_Side") -> None:
+    async def _compare_names(self, side: Side) -> None:
         if (names := await self.catalog.names(b"", side.request)) is None:
             self._entrance.wants_names = True
         else:
             self._entrance.compare_names(names)
-
-    async def forward(self, message: Json) -> Json:
-        try:
-            reply = await self.server.request(message)
-        except BrokenPipeError:
-            raise NotRun from None
-        if not reply:
-            why = "stopped before it replied" if reply is None else "gave a reply that is malformed or too large"
-            raise Refused("outcome_unknown", f"The server {why}.")
-        return reply
-
-
-class _Side(Host):
-    def __init__(self, relay: Relay, call: Call) -> None:
-        self._relay, self._call = relay, call
-        if not is_modern(call):
-            self.send = self._send
-
-    async def tool(self, call: Call) -> Mapping[str, Any] | None:
-        try:
-            return (await self._relay.catalog.tools(b"", self.request)).get(call.name)
-        except FAILURES as error:
-            log.error("The server's tools/list failed with %s.", type(error).__name__)
-            return None
-
-    async def request(self, method: str, params: Json) -> Json:
-        meta = own_meta(self._call) | params.get("_meta", {})
-        return await self._relay.forward({"method": method, "params": params | ({"_meta": meta} if meta else {})})
-
-    async def _send(self, request: Json) -> object:
-        try:
-            reply = await self._relay.host.request(request)
-        except BrokenPipeError:
-            return None
-        if reply and reply.get("error", {}).get("code") == outcomes.METHOD_NOT_FOUND:
-            raise CannotAsk
-        return None if reply is None or "error" in reply else reply.get("result", {})
