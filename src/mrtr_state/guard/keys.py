@@ -47,7 +47,7 @@ def about(call: Call) -> About:
 
 
 def _short(text: str) -> str:
-    return text[:255].encode(errors="backslashreplace").decode()
+    return text[:255] if text.isascii() else text[:255].encode(errors="backslashreplace").decode()
 
 
 def as_bound(call: Call, policy: Policy) -> Call:

@@ -34,20 +34,21 @@ class Leg(Value, frozen=True):
 
     async def serve(self, sent: Call) -> tuple[Call, Ending]:
         admitted = await admit(self.site, sent, self.host)
-        flow, leg = admitted.attempt.flow if admitted.attempt else os.urandom(FLOW_BYTES), self
+        leg = self
         if hook := self.site.config.audit:
+            flow = admitted.attempt.flow if admitted.attempt else os.urandom(FLOW_BYTES)
             leg = replace(self, audit=Audit(hook, flow, admitted.call))
             if self.bridge:
                 self.bridge.audit = leg.audit
-        return admitted.call, await leg.enter(admitted, flow)
+        return admitted.call, await leg.enter(admitted)
 
-    async def enter(self, admitted: Admitted, flow: bytes) -> Ending:
+    async def enter(self, admitted: Admitted) -> Ending:
         ledger, audit = self.site.config.ledger, self.audit
         if ledger and admitted.attempt:  # The ledger enters, and settles the claim.
             claimed = ledger.run(admitted.attempt, partial(self.play, admitted), audit.ended if audit else None)
             return await (by_code(admitted.call, claimed) if admitted.by_code else claimed)
         start = Start(admitted.reusable or Continuation(os.urandom(16), harmless=True), admitted.answers)
-        ending = await self._settle_unclaimed(admitted, flow, await self.play(admitted, start))
+        ending = await self._settle_unclaimed(admitted, await self.play(admitted, start))
         if audit and (audit.heard or not ending.untouched):
             await audit.ended(ending)
         return ending
@@ -106,13 +107,14 @@ class Leg(Value, frozen=True):
         call = await with_tool(self.site, admitted.call, self.host, admitted.policy)
         return await receive(call, admitted.policy, asking, responses)
 
-    async def _settle_unclaimed(self, admitted: Admitted, flow: bytes, ending: Ending) -> Ending:
+    async def _settle_unclaimed(self, admitted: Admitted, ending: Ending) -> Ending:
         config = self.site.config
         if not (ending.continuation and ending.reply):
             return replace(ending, untouched=False) if admitted.reusable else ending
         if admitted.binding is None:
             raise too_deep()
         if config.ledger and admitted.single_use:
+            flow = self.audit.flow if self.audit else os.urandom(FLOW_BYTES)
             reply = await config.ledger.begin(
                 flow, admitted.binding, about(admitted.call), ending.continuation, ending.reply
             )

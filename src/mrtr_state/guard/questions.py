@@ -45,6 +45,8 @@ class Asking(Value, frozen=True):
 
 async def receive(call: Call, policy: Policy, asking: Asking, responses: Any) -> Asking:
     """Hold answers to their schemas and then, once all have passed, to the policy's check. A failure is a try."""
+    if not asking.requests:
+        return asking
     input_schema = call.tool.get("inputSchema") if call.tool and policy.input_schema else None
     given = {name for name, value in call.arguments.items() if value is not None}
     unanswered = {key: request for key, request in asking.requests.items() if key not in asking.kept}

@@ -39,13 +39,11 @@ class Tasks:
         if config.ledger:
             self.ledger, self.records = config.ledger, TaskRecords(self.site, config.ledger)
 
-    async def serve(self, call: Call, handler: Handler, host: Host) -> Json:
+    def serve(self, call: Call, handler: Handler, host: Host) -> Awaitable[Json]:
         """As `Entrance.serve`."""
         if call.method != "tools/call":
-            return await self._entrance.serve(call, handler, host)
-        return await self._entrance.serve(
-            call, partial(self._run, handler, host), host, self._now if self.guarded else None
-        )
+            return self._entrance.serve(call, handler, host)
+        return self._entrance.serve(call, partial(self._run, handler, host), host, self._now if self.guarded else None)
 
     async def request(self, sent: Call, forward: Forward, host: Host) -> Json:
         """`tasks/get`, `tasks/update` or `tasks/cancel`. The call's name is the task's id."""

@@ -23,9 +23,8 @@ def clean_form(schema: Json, content: object, input_schema: Mapping[str, Any] | 
         raise InvalidAnswer("The content must be an object.")
     fields = schema.get("properties", {})
     values = {name: _value(name, content[name], field, schema) for name, field in fields.items() if name in content}
-    rules = {
-        name: rule for name in values if name not in given and (rule := rules_for(name, schema, input_schema or {}))
-    }
+    omitted = [name for name in values if name not in given] if input_schema else []
+    rules = {name: rule for name in omitted if (rule := rules_for(name, schema, input_schema or {}))}
     # Clients send null, "" or [] for a field that the user skipped. It is absent, unless the field takes that value.
     if blanks := {name: value for name, value in values.items() if value in (None, "", [])}:
         (lax,) = compiled({keyword: rule for keyword, rule in schema.items() if keyword != "required"})

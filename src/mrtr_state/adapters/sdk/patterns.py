@@ -1,6 +1,5 @@
 """A tool's schema with the flags of its compiled patterns, which pydantic leaves out."""
 
-import contextlib
 import inspect
 import re
 import typing
@@ -12,10 +11,11 @@ _FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"
 
 
 def with_flags(schema: Any, fn: Callable[..., Any] | None) -> Any:
-    with contextlib.suppress(TypeError, ValueError, NameError):  # It has no signature that can be read.
-        if fn and (flagged := _flagged(fn)):
-            return _replaced(schema, flagged)
-    return schema
+    try:
+        flagged = _flagged(fn) if fn else None
+    except (TypeError, ValueError, NameError):  # It has no signature that can be read.
+        return schema
+    return _replaced(schema, flagged) if flagged else schema
 
 
 @lru_cache(maxsize=1024)

@@ -63,7 +63,7 @@ class RedisStore:
         self._pools: dict[tuple[int, asyncio.AbstractEventLoop], Pool] = {}
 
     async def read(self, id: str) -> Entry | None:
-        return _entry(await self._run(id, ()))
+        return _entry(await self._run(id, (), verify=True))
 
     async def swap(
         self,
@@ -77,7 +77,9 @@ class RedisStore:
         keyed: bool = False,
     ) -> Literal[True] | Entry | None:
         arguments = (expected or b"", version, data, math.ceil(ttl * 1000), int(claim))
-        reply = await self._run(id, arguments, check_eviction=claim and keyed and self._options.check_eviction)
+        reply = await self._run(
+            id, arguments, verify=claim, check_eviction=claim and keyed and self._options.check_eviction
+        )
         return True if reply == 1 else _entry(reply)
 
     async def page(self, cursor: str | None) -> Page:
@@ -101,7 +103,7 @@ class RedisStore:
             self._pools[owner] = Pool(self._factory(), self._options.socket_timeout)
         return self._pools[owner]
 
-    async def _run(self, id: str, arguments: tuple[object, ...], *, check_eviction: bool = False) -> Any:
+    async def _run(self, id: str, arguments: tuple[object, ...], *, verify: bool, check_eviction: bool = False) -> Any:
         key = self._options.prefix + id
         script: tuple[object, ...] = ("EVALSHA", _SHA)
         pool, moving_to = self._pool(), None
@@ -109,7 +111,7 @@ class RedisStore:
             if pause:
                 await asyncio.sleep(pause)
             try:
-                trip = partial(self._trip, (*script, 1, key), arguments, bool(moving_to), check_eviction)
+                trip = partial(self._trip, (*script, 1, key), arguments, bool(moving_to), verify, check_eviction)
                 return await pool.use(key, moving_to, trip)
             except exceptions.NoScriptError as error:
                 failure, script = type(error).__name__, ("EVAL", _SCRIPT)
@@ -123,9 +125,18 @@ class RedisStore:
         raise StoreError(f"Redis failed with {failure}. Check that it is up, and the store's URL.")
 
     async def _trip(
-        self, script: tuple[object, ...], arguments: tuple[object, ...], asking: bool, check_eviction: bool, line: Line
+        self,
+        script: tuple[object, ...],
+        arguments: tuple[object, ...],
+        asking: bool,
+        verify: bool,
+        check_eviction: bool,
+        line: Line,
     ) -> Any:
-        """Hosted servers allow no `INFO` inside a script. So the script is told the id, which is checked after it."""
+        """Hosted servers allow no `INFO` inside a script. So the script is told the id, which is checked after it.
+
+        Only reads and claims act on a doubt. To another write, an old id can at worst give a new entry one too many.
+        """
         detect, replicas = self._options.detect_rollback, self._options.replicas if arguments else 0
         if check_eviction:
             memory = fields(*await line.send(("INFO", "memory")))
@@ -134,9 +145,9 @@ class RedisStore:
         if detect and not line.stamps:
             await self._learn_stamps(line)
         told, before = line.stamps, [("ASKING",)] * asking
-        after = [_REPLICATION] * detect + [("WAIT", replicas, _REPLICA_WAIT_MS)] * bool(replicas)
+        after = [_REPLICATION] * (detect and verify) + [("WAIT", replicas, _REPLICA_WAIT_MS)] * bool(replicas)
         reply, *checks = (await line.send(*before, (*script, b",".join(told), *arguments), *after))[asking:]
-        if detect and not (b"role:master" in checks[0] and b"master_replid:" + told[0] in checks[0]):
+        if detect and verify and not (b"role:master" in checks[0] and b"master_replid:" + told[0] in checks[0]):
             await self._learn_stamps(line)
             if told[0] not in line.stamps:
                 if reply == 1:
