@@ -197,7 +197,7 @@ async def test_a_yes_after_a_cancellation_does_nothing(start, options):
 
 
 async def test_a_host_that_refuses_the_question_gets_a_code_that_works(start):
-    host = await start("--confirm", " SHR* ", "--confirm", "delete", "--relay")
+    host = await start("--confirm", " SHR* , delete", "--confirm", "shred", "--relay")
     host.call(1, confirmation_code="made up")
     host.send(id=(await host.next())["id"], error={"code": -32601, "message": "Method not found"})
     host.call(2, confirmation_code=(await host.next()).result["_meta"]["mrtr-state/confirmation-code"])
@@ -228,6 +228,7 @@ async def test_a_guard_built_in_python_may_print_as_it_is_imported(start, tmp_pa
     [
         ("", "after two dashes"),
         ("npx server", "follows --"),
+        ("--Confirm-Destuctive -- cat", "Write --confirm-destructive"),
         ("-- no-such-program", "full path"),
         ("--repeat-window soon -- cat", "--repeat-window"),
         ("--repeat-window -1 -- cat", "--repeat-window must"),

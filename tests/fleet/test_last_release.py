@@ -1,6 +1,8 @@
 """A deploy: a worker of the last release and one of this checkout, on one store."""
 
 import asyncio
+import os
+import re
 import subprocess
 import sys
 
@@ -81,3 +83,23 @@ async def test_a_no_to_the_gate_runs_nothing_on_the_old_worker(fleet, wire, tag,
     no = {"confirm": accept(confirm=False)}
     assert "error" in await wire.call(old, "shred", {"tag": tag}, token, no)
     assert ((await wire.call(new, "shred", {"tag": tag}, token, no)).reason, fleet.effects(tag)) == ("declined", [])
+
+
+async def test_the_old_worker_refuses_a_step_in_doubt_that_the_new_one_can_settle(fleet, wire, tag):
+    old, new = (fleet.by_age[age].ready() for age in ("old", "new"))
+    flow = fleet.flow(wire, tag, idempotency_key=tag, seconds=30)
+    await flow.start(on=old)
+    flow.token = (await flow.answer(yes("first"), on=old)).token
+    leg = asyncio.create_task(flow.answer(yes("second"), on=new))
+    await until(lambda: len(flow.effects) == 2)
+    new.kill()
+    await asyncio.gather(leg, asyncio.to_thread(new.start().ready), return_exceptions=True)
+    record = re.search("[0-9a-f]{64}", (await flow.start(on=old)).text)[0]
+    settle = [sys.executable, "-m", "mrtr_state", "settle", record, "book", "--ran", "2", "--rerun-handler"]
+    subprocess.run(settle, env=os.environ | fleet.env, check=True)
+    replies = [await flow.start(on=worker) for worker in (old, new, old)]
+    assert ([reply.reason for reply in replies], replies[2].replayed, flow.effects) == (
+        ["outcome_unknown", None, None],
+        True,
+        [1, 2],
+    )

@@ -72,19 +72,17 @@ async def test_restarted_from_a_snapshot_it_runs_no_spent_token_again(tellers, s
     assert (await ended.answer()).text == before.text
 
 
-async def test_full_it_replays_and_runs_nothing_new(tellers, server, wire, tag):
+async def test_full_it_refuses_new_flows_and_lets_open_ones_finish(tellers, server, wire, tag):
     ended, waiting = tellers.flow(wire, tag), tellers.flow(wire, f"{tag}w")
     await asyncio.gather(ended.start(), waiting.start())
     await ended.answer()
     server.admin.config_set("maxmemory", 1)
     try:
         assert (await ended.answer()).replayed
-        assert {(await waiting.answer()).reason, (await ended.start()).reason} == {"store_unavailable"}
-        assert waiting.effects == []
+        assert [(await ended.start()).reason, (await waiting.answer()).reason] == ["store_unavailable", None]
     finally:
         server.admin.config_set("maxmemory", 0)
-    await waiting.answer()
-    assert waiting.effects == [3]
+    assert ((await waiting.answer()).replayed, waiting.effects) == (True, [3])
 
 
 async def test_set_to_evict_it_runs_no_keyed_flow_and_the_log_names_the_fix(tellers, server, wire, tag):

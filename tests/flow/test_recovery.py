@@ -10,6 +10,7 @@ from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
 from mrtr_state.guard.guard import doors_of
 from mrtr_state.ledger import operator
+from mrtr_state.ledger.records import Record, Seen
 from mrtr_state.testing import crashes
 from tests.desk import says
 from tests.gate.calls import MUTE, code_of
@@ -503,3 +504,32 @@ async def test_an_earlier_no_does_not_excuse_a_resumed_leg_that_skips_its_steps(
     with pytest.raises(ValueError, match="a retry would finish"):
         await operator.free(*refund.record)
     assert "skipped 'pay'" in (await refund.retry()).text
+
+
+async def test_a_ruling_for_a_plain_handler_is_good_for_one_run_of_its_other_code(desk):
+    refund = Refund(desk, resume=False)
+
+    @interactive
+    async def pay(flow: Flow):
+        await refund.act("outside")
+        await flow.step("pay", refund.act, "pay")
+
+    refund.use(pay)
+    await (await refund.crash()).settle(rerun_handler=True)
+    refund.stall = "outside"
+    assert ((await (await refund.crash()).retry()).reason, refund.effects) == (
+        "outcome_unknown",
+        ["outside", "pay", "outside"],
+    )
+
+
+def test_a_record_of_the_last_release_shows_what_it_has():
+    seen = Seen(b"", Record("running", None, 60, lease=30), age=31)
+    assert operator.describe(bytes(32), seen, 0) | {"record": ""} == {
+        "record": "",
+        "phase": "dead",
+        "stuck": True,
+        "keyed": True,
+        "steps": {},
+        **dict.fromkeys(["name", "principal", "began"]),
+    }

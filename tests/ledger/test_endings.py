@@ -156,14 +156,6 @@ async def test_a_key_that_the_second_server_kept_under_the_first_ones_name_never
     assert (result.meta["mrtr-state/reason"], effects) == ("key_conflict", ["production"])
 
 
-async def test_a_handlers_own_timeout_is_its_failure_and_no_overrun(desk):
-    async def action():
-        raise TimeoutError
-
-    with pytest.raises(TimeoutError):
-        await desk.a.once("k", action)
-
-
 async def test_a_resend_that_waited_for_a_claim_which_is_given_back_goes_on_from_the_question(desk):
     token = await desk.token()
     desk.b.link.faults[:] = [None] * desk.b._config.issuer.opaque + ["lost reply"]

@@ -202,7 +202,7 @@ async def test_the_queue_delivers_again_after_its_worker_is_killed(
                 await job.answer(True)
             await until(lambda: job.effects[-1:] == effects[-1:])
             shippers.a.kill()
-            shippers.a.start().ready()
+            await asyncio.to_thread(shippers.a.start().ready)  # Meanwhile the client sees its connection close.
             assert (text in str((await job.settled()).result["result"]), job.effects) == (True, effects)
         finally:
             shippers.close()

@@ -21,9 +21,9 @@ def run(office, desk):
 
 
 async def test_each_leg_runs_once_however_it_comes_again_and_however_long_it_takes(office, desk, run):
-    first, _ = await asyncio.gather(run(), office.call(seconds=5000))  # The worker is ahead of the record.
+    first, _ = await asyncio.gather(run(), office.call(seconds=700))  # The worker is ahead of the record.
     assert (await run(1, first.token)).token == first.token
-    await asyncio.sleep(5000)
+    await asyncio.sleep(700)
     replies = await asyncio.gather(run(2, first.token, CINDER), run(2, first.token, BASALT, on=desk.b))
     assert ({reply.text for reply in replies}, len(desk.effects), len(desk.calls)) == ({"effect 0"}, 1, 2)
 

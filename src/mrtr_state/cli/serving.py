@@ -68,14 +68,15 @@ def _guard(options: argparse.Namespace) -> Guard:
             option = next(iter(given)).replace("_", "-").replace("tasks", "no-tasks")
             raise ValueError(f"--guard takes the place of --{option}. Set that in the Guard.")
         return _imported(options.guard)
-    if not all(pattern.strip() for pattern in options.confirm or ()):
+    patterns = tuple(pattern.strip() for each in options.confirm or () for pattern in each.split(","))
+    if not all(patterns):
         raise ValueError("--confirm needs a tool's name, or a glob such as 'delete_*'.")
     check_seconds("--repeat-window", options.repeat_window or 0, zero=True)
     confirms = bool(options.confirm or options.confirm_destructive)
     if options.relay and not confirms:
         raise ValueError("--relay applies to --confirm and --confirm-destructive. Add one of them, or drop it.")
     policy = Policy(
-        confirm=confirms and Selection(tuple(options.confirm or ()), bool(options.confirm_destructive)),
+        confirm=confirms and Selection(patterns, bool(options.confirm_destructive)),
         repeat_window=options.repeat_window or 0,
         relay=bool(options.relay),
     )

@@ -35,6 +35,8 @@ def resumes(fn: object) -> bool:
 
 
 def _interactive(fn: F, *, resume: bool) -> F:
+    if isinstance(fn, bool):
+        raise TypeError("Write @interactive(resume=True), with the keyword.")
     if not inspect.iscoroutinefunction(fn):
         raise TypeError("@interactive needs an `async def`, and goes below the server's own decorator.")
     signature = inspect.signature(fn, eval_str=True)

@@ -42,7 +42,10 @@ stub_codec: ContextVar[Callable[[object], Codec | None]] = ContextVar("mrtr_stat
 
 def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     if not callable(fn):
-        raise FlowTypeError(f"{key!r} needs a function, and then its arguments. It got the result of a call.")
+        raise FlowTypeError(
+            f"{key!r} needs a function, and then its arguments: write `fn, x`, not `fn(x)`. It got the result of a call, so a "
+            "sync function has run outside the flow."
+        )
     while isinstance(fn, functools.partial):
         fn = fn.func
     if (stubs := stub_codec.get(None)) and (codec := stubs(fn)):

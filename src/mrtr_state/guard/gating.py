@@ -117,6 +117,9 @@ class Gating(Value, frozen=True):
         return Ending(reply, so_far.effect, continuation.after(so_far.effect))
 
     def _unasked(self, call: Call) -> Ending:
+        log.warning(
+            "A call was declined, as its client cannot be asked. To take the model's word, set relay or --relay."
+        )
         detail = "This tool runs only after the user's yes, and this client cannot be asked. Tell the user so."
         return cut_short(call, Refused("declined", detail), self.start.continuation.effect)
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _WATCHED_CLAIMS = 1000  # Past this, a failed claim that lands after all stays `outcome_unknown`.
 _QUIET_LOOKS = 6
 _SOON = 0.1  # seconds that a result waits for the next write
-_PAUSES = (0.02, 0.2, None)  # after each try of a checkpoint
+_PAUSES = (0.02, 0.2, 0)  # after each try of a checkpoint
 _GRACE = 1  # seconds for a cancelled leg to end
 
 
@@ -104,16 +104,14 @@ class Claim:
 
     async def checkpoint(self, progress: Callable[[], Checkpoint]) -> None:
         """Return once the store has the progress. Otherwise raise `Refused`."""
+        self._unwritten = progress
         for pause in _PAUSES:
-            try:
-                self._unwritten = progress
+            with contextlib.suppress(Refused):
                 if await self._keep_up():
                     return
-                raise Refused("in_progress")
-            except Refused:
-                if self.lost or pause is None:
-                    raise
+                break
             await asyncio.sleep(pause)
+        raise Refused("in_progress")
 
     def keep_for(self, seconds: float) -> None:
         """Once it has ended, in place of the policy's `retain`."""

@@ -54,6 +54,7 @@ def _parse(key: object, position: int) -> bytes:
     if isinstance(key, str) and re.fullmatch("[0-9a-fA-F]{64}", key.strip()):
         return bytes.fromhex(key.strip())
     found = f"{len(key)} characters" if isinstance(key, str) else f"another {type(key).__name__} value"
+    found += ". Decode hex digits to a str" if isinstance(key, bytes) and len(key) >= 64 else ""
     raise ValueError(
         f"Key {position} of keys= or MRTR_STATE_KEYS must be 64 hex digits, without quotes or a prefix, or 32 bytes; "
         f"found {found}. Make a key with `mrtr-state keygen`."

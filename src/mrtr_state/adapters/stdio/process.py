@@ -56,9 +56,8 @@ async def _run(
         loop.add_signal_handler(number, signalled.set)
     exited = loop.run_in_executor(None, process.wait)
     family = Family(process.pid)
-    meeting = asyncio.create_task(
-        family.meet_after(relay.server_spoke)
-    )  # A launcher that dies takes the trail with it.
+    # Early, since a launcher that dies takes the trail to its children with it.
+    meeting = asyncio.create_task(family.meet_after(relay.server_spoke))
     await _first(None, host.ended.wait(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
 
     died = exited.done() or server.ended.is_set()
@@ -73,12 +72,8 @@ async def _run(
     server.close_output()
     for number in (signal.SIGTERM, signal.SIGKILL):
         patience = _PATIENCE / 2 if signalled.is_set() else _PATIENCE  # The host's own SIGKILL is near.
-        await _first(
-            patience,
-            asyncio.gather(
-                asyncio.shield(exited), server.ended.wait(), *([family.gone()] if number == signal.SIGKILL else [])
-            ),
-        )
+        others = [family.gone()] if number == signal.SIGKILL else []
+        await _first(patience, asyncio.gather(asyncio.shield(exited), server.ended.wait(), *others))
         process.send_signal(number)
         family.send_signal(number)
     server.end()
