@@ -70,7 +70,7 @@ async def compare(wire: Wire, urls: dict[str, str], rounds: int) -> list[Race]:
         }
         fields = [{name: partial(call, client, tool) for name, client in clients.items()} for tool in ("book", "look")]
         fields += [{name: partial(work, wire, url) for name, url in urls.items()} for work in (flow, plain)]
-        return [await race(field, rounds=rounds, repeats=20) for field in fields]
+        return [await race(field, rounds=rounds, repeats=10) for field in fields]
 
 
 def start_servers(stack: ExitStack, store_urls: dict[str, str]) -> dict[str, str]:
@@ -101,16 +101,16 @@ async def run(quick: bool) -> dict[str, float]:
             table("Store trips", ["plain call", "flow", "flow, opaque", "flow, proxy"], [trips])
             assert trips == [0, 3, 4, 3]
 
-            races = await compare(wire, urls, rounds=2 if quick else 100)
+            races = await compare(wire, urls, rounds=2 if quick else 50)
             rows = [[n, *(f"{r.microseconds(n):.0f} µs ({r.ratio(n, 'bare SDK'):.2f})" for r in races)] for n in urls]
             header = ["server", "flow, official client", "plain call", "flow, minimal client", "plain call"]
             table("Time, and its multiple of the bare server's", header, rows)
 
-            names, total = ("bare SDK", *store_urls, "proxy, Redis"), 16 if quick else 512
+            names, total = ("bare SDK", *store_urls, "proxy, Redis"), 16 if quick else 256
             races_at = [
                 await race(
                     {name: partial(load, wire, urls[name], clients, total) for name in names},
-                    rounds=1 if quick else 10,
+                    rounds=1 if quick else 7,
                     repeats=1,
                 )
                 for clients in (16, 256)

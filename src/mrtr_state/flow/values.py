@@ -43,8 +43,8 @@ stub_codec: ContextVar[Callable[[object], Codec | None]] = ContextVar("mrtr_stat
 def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     if not callable(fn):
         raise FlowTypeError(
-            f"{key!r} needs a function, and then its arguments: write `fn, x`, not `fn(x)`. It got the result of a call, so a "
-            "sync function has run outside the flow."
+            f"{key!r} needs a function, and then its arguments: write `fn, x`, not `fn(x)`. It got the result of a "
+            "call, so a sync function has run outside the flow."
         )
     while isinstance(fn, functools.partial):
         fn = fn.func
