@@ -66,7 +66,7 @@ mutate: .venv/mutate
 
 .tools/mcp2.0/ready: .venv/base
 	$(PYTHON) -m venv $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,proxy]' 'mcp==2.0.0' --group test
+	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,postgres,proxy]' 'mcp==2.0.0' --group test
 	@touch $@
 
 .tools/tasks/ready: .venv/base
