@@ -60,7 +60,6 @@ async def test_a_server_that_evicts_takes_no_keyed_claim(server, store, policy):
     server.admin.config_set("maxmemory-policy", policy)
     assert await store.swap("no limit", None, A, b"", 60, claim=True, keyed=True) is True
     server.admin.config_set("maxmemory", "100mb")
-    await asyncio.sleep(1)
     with pytest.raises(StoreError, match="noeviction"):
         await store.swap("keyed", None, A, b"", 60, claim=True, keyed=True)
     assert await store.read("keyed") is None

@@ -25,8 +25,8 @@ _HANGS = 2.5  # seconds without a reply, by which a server may be gone though it
 class Line:
     """One connection. Commands go out together."""
 
-    def __init__(self, connection: Any, address: Address) -> None:
-        self.connection, self.address = connection, address
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
         self.stamps: tuple[bytes, ...] = ()
         """The replication ids that its server is trusted under, the current one first."""
 
@@ -107,4 +107,4 @@ class Pool:
             connection = self._client.connection_pool.make_connection()
         connection.socket_timeout = self._socket_timeout
         connection.retry = Retry(NoBackoff(), 0)
-        return Line(connection, address)
+        return Line(connection)

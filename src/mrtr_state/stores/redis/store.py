@@ -5,7 +5,6 @@ import hashlib
 import math
 import os
 import re
-import time
 from functools import partial
 from importlib.resources import files
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from redis import exceptions
 
 from ..contract import PAGE, Entry, Page, StoreError, StoreFull
 from .lineage import Lineage, fields
-from .pool import Address, Line, Pool
+from .pool import Line, Pool
 from .urls import Factory, Options, parse
 
 _SCRIPT = files(__package__).joinpath("swap.lua").read_bytes()
@@ -61,7 +60,6 @@ class RedisStore:
         if self._options.replicas < 0:
             raise ValueError("replicas must be 0 or more.")
         self._factory, self._lineage = server, Lineage()
-        self._keeps_until: dict[Address, float] = {}  # until when each server is taken to evict nothing
         self._pools: dict[tuple[int, asyncio.AbstractEventLoop], Pool] = {}
 
     async def read(self, id: str) -> Entry | None:
@@ -140,11 +138,10 @@ class RedisStore:
         Only reads and claims act on a doubt. To another write, an old id can at worst give a new entry one too many.
         """
         detect, replicas = self._options.detect_rollback, self._options.replicas if arguments else 0
-        if check_eviction and time.monotonic() >= self._keeps_until.get(line.address, 0):
+        if check_eviction:
             memory = fields(*await line.send(("INFO", "memory")))
             if memory.get(b"maxmemory") != b"0" and memory.get(b"maxmemory_policy") != b"noeviction":
                 raise StoreError(_EVICTS)
-            self._keeps_until[line.address] = time.monotonic() + 1
         if detect and not line.stamps:
             await self._learn_stamps(line)
         told, before = line.stamps, [("ASKING",)] * asking
