@@ -335,3 +335,14 @@ def test_nan_is_no_part_of_a_sampling_result():
 )
 def test_what_the_user_is_told(request_, response, reason):
     assert validate_responses({"q": request_}, {"q": response}).reasons == {"q": reason}
+
+
+@pytest.mark.parametrize("title", ["\ud800", 5])
+def test_a_malformed_label_makes_a_malformed_question(title):
+    with pytest.raises(ValueError, match="not valid JSON Schema"):
+        field({"oneOf": [{"const": "a", "title": title}]}, "a")
+
+
+def test_a_reference_into_a_list_of_options_holds():
+    request = form({"properties": {"x": {"oneOf": TITLED}, "y": {"$ref": "#/properties/x/oneOf/0"}}})
+    assert [clean(request, accept(y=value)) for value in "bc"] == [accept(y="b"), None]

@@ -34,7 +34,9 @@ def compiled(schema: Mapping[str, Any], *, as_argument: bool = False) -> Validat
 def _compile(text: bytes, as_argument: bool) -> Validators:
     # Unless it is offline, the library follows `$ref` to files and hosts. The mask keeps answers out of messages.
     options: Json = {"validate_formats": True, "offline": True, "mask": "the value"}
-    schema, found = _with_enums(json.loads(text)), []
+    schema, found = json.loads(text), []
+    if b"Of/" not in text:  # A `$ref` may lead into a list of options.
+        _with_enums(schema)
     if not as_argument:
         with contextlib.suppress(*_UNUSABLE):
             found.append(jsonschema_rs.validator_for(schema, **options))
@@ -53,10 +55,10 @@ def _compile(text: bytes, as_argument: bool) -> Validators:
 _small, _large = lru_cache(maxsize=256)(_compile), lru_cache(maxsize=4)(_compile)
 
 
-def _with_enums(schema: Any) -> Any:
+def _with_enums(schema: Any) -> None:
     """Labelled options as one `enum`, which the validator looks up. It would try them one by one."""
     if not isinstance(schema, dict):
-        return schema
+        return
     for keyword in ("oneOf", "anyOf"):
         options = schema.get(keyword)
         if isinstance(options, list) and options and "enum" not in schema and all(map(_is_option, options)):
@@ -66,13 +68,13 @@ def _with_enums(schema: Any) -> Any:
             _with_enums(member)
     for member in (schema.get("items"), *(schema["anyOf"] if isinstance(schema.get("anyOf"), list) else ())):
         _with_enums(member)
-    return schema
 
 
 def _is_option(schema: object) -> bool:
     return (
         isinstance(schema, dict)
-        and isinstance(schema.get("const"), str)
+        and "const" in schema
+        and all(isinstance(text, str) and (text.isascii() or text.isprintable()) for text in schema.values())
         and schema.keys() <= {"const", "title", "description", "type"}
         and schema.get("type", "string") == "string"
     )
