@@ -12,8 +12,9 @@ from ...protocol import Call, Json, outcomes
 from ...telemetry import log
 from ...tokens import digest
 from ..catalog import FAILURES, Catalog, own_meta
+from ..jsonrpc import envelope, from_server, reply_in
 from .exchange import Exchange
-from .http import App, Scope, rejection
+from .http import App, Scope, TurnedAway, rejection
 
 
 class Upstream(Host):
@@ -44,7 +45,13 @@ class Upstream(Host):
             headers.append((b"mcp-name", id.encode() if plain else b"=?base64?%s?=" % pybase64.b64encode(id.encode())))
         params = {**params, "_meta": own_meta(self._call) | params.get("_meta", {})}
         message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": params}
-        return await Exchange(self._app, self._background, None).request({**self._scope, "headers": headers}, message)
+        exchange = Exchange(self._app, self._background, None)
+        try:
+            return await exchange.request({**self._scope, "headers": headers}, message)
+        except TurnedAway as away:
+            if reply := reply_in(from_server(away.body)):  # The caller waits for its own id, not for ours.
+                away.body = envelope(self._id, reply)
+            raise
 
 
 def _viewer(call: Call) -> bytes:
