@@ -1,0 +1,144 @@
+"""What a history draws before it begins: a handler, the guard's settings, a way in, and how people behave."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+Options = Mapping[str, Sequence[Any]]
+
+QUESTIONS = {"plain": 0, "asks": 1, "asks twice": 2, "asks often": 14}
+"""Of each hand-written handler."""
+
+# The first value of each is its default.
+_COMMON: Options = {
+    "handler": ("plain", "asks", "asks twice", "interactive"),
+    "before": ("nothing", "step", "ensure", "transact"),
+    "after": ("step", "ensure", "transact"),
+    "resume": (False, True),
+    "key": (False, True),
+    "confirm": (False, True, "destructive"),
+    "window": (False, True),
+    "relay": (False, True),
+    "rerun": (False, True),
+    "backend": ("sealed", "opaque", "mixed"),
+    "client": ("current", "no tasks", "no elicitation", "older", "older, no elicitation"),
+    "habit": ("resends", "starts again", "says no", "cancels"),
+    "operator": ("settles", "frees"),
+}
+VIRTUAL: Options = {
+    **_COMMON,
+    "way": ("handle", "mcpserver", "fastmcp", "asgi", "wrap"),
+    "handler": (*_COMMON["handler"], "asks often"),
+    "task": (False, "for an hour", "for ever", "for longer and longer"),
+    "ignores_cancel": (False, True),
+    "duration": ("brief", "slow", "past its lease"),
+}
+REAL_QUEUE: Options = {
+    **_COMMON,
+    "way": ("fastmcp",),
+    "task": ("optional", "required"),
+    "queue_retries": (False, True),
+    "client": ("current", "no tasks", "no elicitation"),
+}
+_INTERACTIVE_ONLY = ("before", "after", "resume")
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    way: str = "handle"
+    handler: str = "plain"
+    before: str = "nothing"
+    """The kind of step before an `@interactive` handler's question."""
+    after: str = "step"
+    """The kind of the two steps after it."""
+    resume: bool = False
+    duration: str = "brief"
+    """Of an effect."""
+    key: bool = False
+    confirm: bool | str = False
+    window: bool = False
+    relay: bool = False
+    rerun: bool = False
+    backend: str = "sealed"
+    task: bool | str = False
+    """How long a server behind the guard says that it keeps a task. In FastMCP, the tool's task mode."""
+    ignores_cancel: bool = False
+    queue_retries: bool = False
+    client: str = "current"
+    habit: str = "resends"
+    """What the client does first when it has no reply that it can use."""
+    operator: str = "settles"
+    """What the operator tries first."""
+
+    def __repr__(self) -> str:
+        chosen = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        return f"Settings({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+
+    @property
+    def has_upstream(self) -> bool:
+        """Whether the handler runs in a server behind the guard, and not in the guard's own process."""
+        return self.way in ("asgi", "wrap")
+
+    @property
+    def has_queue(self) -> bool:
+        return self.way == "fastmcp" and bool(self.task)
+
+    @property
+    def steps(self) -> dict[str, str]:
+        """The handler's effects in their order, each with its kind."""
+        if self.handler != "interactive":
+            return dict.fromkeys(["hold", "pay"] if QUESTIONS[self.handler] > 1 else ["pay"], "by hand")
+        first = {} if self.before == "nothing" else {"hold": self.before}
+        return first | {"pay": self.after, "mail": self.after}
+
+    def questions_before(self, step: str) -> int:
+        """How many of the handler's own questions need a yes before this step."""
+        if self.handler == "interactive":
+            return 0 if step == "hold" else 1
+        return 1 if step == "hold" else QUESTIONS[self.handler]
+
+    @property
+    def is_possible(self) -> bool:
+        if self.handler == "interactive":
+            if self.has_upstream:
+                return False
+        elif any(getattr(self, name) != getattr(Settings, name) for name in _INTERACTIVE_ONLY):
+            return False
+        if self.task in VIRTUAL["task"][1:]:
+            return self.has_upstream
+        return not self.ignores_cancel and self.handler != "asks often"
+
+
+def draw(options: Options, rng: random.Random) -> Settings:
+    chosen = {name: rng.choice(values) for name, values in options.items()}
+    if chosen["way"] in ("asgi", "wrap"):
+        if chosen["handler"] == "interactive":
+            chosen["handler"] = "asks twice"
+    elif options is VIRTUAL:
+        chosen["task"] = False
+    if not chosen["task"]:
+        chosen["ignores_cancel"] = False
+        if chosen["handler"] == "asks often":
+            chosen["handler"] = "asks" if chosen["way"] in ("asgi", "wrap") else "interactive"
+    if chosen["handler"] != "interactive":
+        chosen = {name: value for name, value in chosen.items() if name not in _INTERACTIVE_ONLY}
+    settings = Settings(**chosen)
+    assert settings.is_possible, settings
+    return settings
+
+
+def pairs_in(settings: Settings, options: Options) -> set[object]:
+    return set(itertools.combinations([(name, getattr(settings, name)) for name in options], 2))
+
+
+def every_pair(options: Options) -> Iterator[Settings]:
+    """Few settings, among which each two values that can meet do meet."""
+    rng = random.Random(0)
+    candidates = {each: pairs_in(each, options) for each in (draw(options, rng) for _ in range(4000))}
+    missing = set().union(*candidates.values())
+    while missing:
+        best = max(candidates, key=lambda each: len(candidates[each] & missing))
+        missing -= candidates[best]
+        yield best
