@@ -1,9 +1,10 @@
 # Each target sets up what it needs, inside this folder. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
-LAST_RELEASE := 75db2dc
+FIRST_RELEASE := 75db2dc
+LAST_RELEASE := 5b76cd9
 
-.PHONY: demo refund test lint js old-sdks bench soak soak-recovery fuzz mutate
+.PHONY: demo refund test lint js old-sdks simulate simulate-queue bench soak soak-recovery fuzz mutate
 
 demo: .venv/base
 	$(BIN)/python -m examples.room_desk.demo
@@ -22,7 +23,13 @@ lint: .venv/test
 
 js: tests/js/node_modules examples/proxy/node_modules
 
-old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/git/ready .tools/tasks/ready
+old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/$(LAST_RELEASE)/ready .tools/git/ready .tools/tasks/ready
+
+simulate: .venv/test
+	$(BIN)/python -m simulation $(ARGS)
+
+simulate-queue: .tools/tasks/ready
+	.tools/tasks/bin/python -m simulation --queue $(ARGS)
 
 bench: .venv/bench tests/js/node_modules
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -76,5 +83,11 @@ mutate: .venv/mutate
 
 .tools/release/ready: .venv/base
 	$(PYTHON) -m venv $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install -q 'mrtr-state[mcp,redis,proxy] @ git+file://$(CURDIR)@$(LAST_RELEASE)'
+	$(BIN)/pip --python $(@D)/bin/python install -q 'mrtr-state[mcp,redis,proxy] @ git+file://$(CURDIR)@$(FIRST_RELEASE)'
+	@touch $@
+
+.tools/$(LAST_RELEASE)/ready: .venv/base
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install -q 'mrtr-state[mcp,redis,postgres,proxy] @ git+file://$(CURDIR)@$(LAST_RELEASE)' \
+		'fastmcp==4.2.8' 'fastmcp-tasks==4.2.8'
 	@touch $@

@@ -43,6 +43,9 @@ class Player:
         histories = [calm.history, *list(plans.with_each_single_fault(calm))[share]]
         return self._report({f"single fault {number}": history for number, history in enumerate(histories)})
 
+    def around_the_table(self) -> Report:
+        return self._report({f"corner {number}": history for number, history in enumerate(plans.around_the_table())})
+
     def at_random(self, seeds: range, draw: Callable[[int], History], deadline: float) -> Report:
         return self._report({f"seed {seed}": draw(seed) for seed in seeds if time.time() < deadline})
 

@@ -72,8 +72,12 @@ class Client:
         else:
             method, params = "tasks/update", {"taskId": question.shown_in.params["taskId"], "inputResponses": responses}
         stolen = question.shown_in.order != self.order
+        if method == "tasks/update" and not stolen:
+            self.task = question.shown_in
         answer = Answer(question.shown_in, question, said, 0)
-        await self._send(method, params, None if stolen else chain, answer, stolen=stolen, kind=question.shown_in.client)
+        await self._send(
+            method, params, None if stolen else chain, answer, stolen=stolen, kind=question.shown_in.client
+        )
 
     async def about_task(self, verb: str, task: Request | None = None, kind: str = "current") -> None:
         if task := task or self.task:

@@ -26,14 +26,14 @@ KINDS = {
 class Faults:
     def __init__(self, world: "World") -> None:
         self._world = world
-        self._armed: list[tuple[int, str]] = []
+        self._armed: list[tuple[str, str, int]] = []
         self._cut_off: dict[object, float] = {}
         self.points: list[str] = []
         """The kind of each point that was passed."""
 
-    def arm(self, fault: str, after: int) -> None:
-        """It strikes at the first point that can have it, once `after` others have been passed."""
-        self._armed.append((len(self.points) + after, fault))
+    def arm(self, fault: str, point: str, after: int) -> None:
+        """It strikes at a point of that kind, once `after` others have been passed."""
+        self._armed.append((fault, point, self.points.count(point) + after))
 
     def stop(self) -> None:
         self._armed.clear()
@@ -41,8 +41,8 @@ class Faults:
     def draw(self, point: str, label: str) -> str | None:
         self.points.append(point)
         for armed in self._armed:
-            due, fault = armed
-            if due < len(self.points) and fault in KINDS[point]:
+            fault, kind, due = armed
+            if kind == point and due < self.points.count(point):
                 self._armed.remove(armed)
                 self._world.trouble(f"{current_process().name}: {fault} ({label})")
                 return fault

@@ -54,6 +54,7 @@ async def play_here(history: History, queue_url: str = "") -> Verdict:
         for move in history.moves:
             await stage.play(move)
         world.faults.stop()
+        world.split_keys(False)
         try:
             for client in stage.clients.values():
                 if client.latest:

@@ -15,7 +15,7 @@ from .world import RETAIN, TTL, WINDOW
 _SLACK = 200
 """Seconds that a request may take to get from the client to its effect, with a pause on the way."""
 _NOT_TAKEN = ("store_unavailable", "already_answered", "key_conflict", "invalid_request_state")
-_NOTHING_RAN = re.compile("did not run|has not run|[Nn]othing ran|did not act|No step ran|had no effect")
+_NOTHING_RAN = re.compile("did not run|has not run|[Nn]othing ran|did not act|not acted on|No step ran|had no effect")
 _OF_THIS_REQUEST = re.compile("this request|same request|may have|used this code|other arguments")
 
 
@@ -75,10 +75,10 @@ class Judge:
         if self._settings.handler != "interactive":
             return True
         steps = list(self._settings.steps)
-        later = [each for each in self.effects_of(first.run.request) if steps.index(each.step) > steps.index(first.step)]
-        return all(each.at > min(first.run.at, second.run.at) for each in later) and all(
-            each.at > max(first.run.at, second.run.at) for each in later
-        )
+        later = [
+            each for each in self.effects_of(first.run.request) if steps.index(each.step) > steps.index(first.step)
+        ]
+        return all(each.at > max(first.run.at, second.run.at) for each in later)
 
     def _excused_as_forgotten(self, effect: Effect, at: float) -> bool:
         """A key holds for `retain` or the life of its task, and only while the store keeps its writes."""
@@ -114,7 +114,7 @@ class Judge:
             if self._excused_as_outside_the_window(first, second):
                 continue
             if not (self._knew_of(one, other) or self._knew_of(other, one)):
-                yield f"{first.step} ran again by #{other.number}, with no yes to a question that knew of #{one.number}."
+                yield f"{first.step} ran again by #{other.number}, with no yes that knew of #{one.number}."
 
     def _excused_as_outside_the_window(self, first: Effect, second: Effect) -> bool:
         """A task counts from its start, and a call counts as ended once its lease has."""
@@ -160,7 +160,9 @@ class Judge:
         yeses = [answer for answer in answers if answer.said == "yes" and not self._came_too_late(answer)]
         for no in answers:
             if no.said == "no" and self._was_taken(no, yeses):
-                yeses = [yes for yes in yeses if yes.question.at > no.at or _subject(yes.question) != _subject(no.question)]
+                yeses = [
+                    yes for yes in yeses if yes.question.at > no.at or _subject(yes.question) != _subject(no.question)
+                ]
         return yeses
 
     def _was_not_taken(self, answer: Answer) -> bool:
@@ -202,9 +204,9 @@ class Judge:
         effects = self.effects_of(request)
         if reply.outcome == "success":
             ever = {each.step for each in self._facts.effects if self.flow(each.run.request) == self.flow(request)}
-            if missing := self._settings.steps.keys() - ever:
-                if not self._excused_as_an_id_used_again(request):
-                    yield f"reported success, and {min(missing)} never ran"
+            missing = self._settings.steps.keys() - ever
+            if missing and not self._excused_as_an_id_used_again(request):
+                yield f"reported success, and {min(missing)} never ran"
         if reply.is_task_not_found and self._task_should_be_there(request):
             yield "was told that its task is not found, within the time that it had been told"
         if not reply.failed:
@@ -225,13 +227,17 @@ class Judge:
         tasks = [task for task in self._facts.tasks if self.flow(task.request) == self.flow(request)]
         if not tasks or self._facts.records_lost or any(task.dropped <= request.replied for task in tasks):
             return False
-        told = [each.reply for each in self._facts.requests if each.chain == request.chain and each.replied < request.sent]
+        told = [
+            each.reply for each in self._facts.requests if each.chain == request.chain and each.replied < request.sent
+        ]
         return any(reply.task and request.replied < tasks[0].created + _life(reply) for reply in told)
 
     def _may_be_a_repeat(self, question: Question) -> bool:
         order = question.shown_in.order
         ran = any(run.request.order == order and run.at <= question.at for run in self._facts.runs)
-        return ran or any(at <= question.at for at in self._facts.troubles)
+        others = [each for each in self._facts.requests if each.order == order and each.sent <= question.at]
+        made_a_task = any(each.reply and each.reply.task for each in others)
+        return ran or made_a_task or any(at <= question.at for at in self._facts.troubles)
 
     # Owner
 
@@ -246,9 +252,9 @@ class Judge:
                 if not (is_own and self._excused_as_an_id_used_again(request)):
                     yield f"#{request.number} of {request.order} was shown what belongs to {owner}."
             chain = re.search(r"in chain (\d+)", request.reply.final.text)
-            if chain and self.flow(self._facts.requests[int(chain[1])]) != self.flow(request):
-                if not (request.stolen or self._excused_as_an_id_used_again(request)):
-                    yield f"#{request.number} got the result of another call."
+            is_anothers = chain and self.flow(self._facts.requests[int(chain[1])]) != self.flow(request)
+            if is_anothers and not (request.stolen or self._excused_as_an_id_used_again(request)):
+                yield f"#{request.number} got the result of another call."
 
     def _excused_as_an_id_used_again(self, request: Request) -> bool:
         """An id that the server has given to a newer task of the same user names that one."""

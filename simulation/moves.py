@@ -1,6 +1,7 @@
 """What can happen in a history. A move is its name, and for some a user or a number after it."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -92,9 +93,35 @@ async def answers_wrongly(stage: Stage, client: Client, times: int = 1) -> None:
 
 @_move(OF_A_CLIENT)
 async def answers_an_old_question(stage: Stage, client: Client) -> None:
-    shown = [each for each in stage.world.facts.questions if each.shown_in.order == client.order and each.shown_in.reply]
+    shown = [
+        each for each in stage.world.facts.questions if each.shown_in.order == client.order and each.shown_in.reply
+    ]
     for question in [each for each in shown if each.key or each.code][-2:][:1]:
         await client.answer(question)
+
+
+@_move(OF_A_CLIENT)
+async def tries_everything(stage: Stage, client: Client) -> None:
+    """From a second client at once: each token that it has had, the call itself, and its key for something else."""
+    shown = [each for each in stage.world.facts.questions if each.shown_in.order == client.order and each.token]
+    await _hasty(client, _other_arguments(client.order)).call()
+    for question, said in itertools.product(shown[-4:], ("no", "yes")):
+        for _ in range(2):  # once for each worker
+            second = _hasty(client, client.order)
+            second.says = said
+            await second.answer(question)
+    await _hasty(client, client.order).call()
+
+
+def _hasty(client: Client, order: Order) -> Client:
+    second = Client(client.world, order)
+    second.waits = False
+    return second
+
+
+def _other_arguments(order: Order) -> Order:
+    """The key of the order `a` is that of `A`."""
+    return Order(order.user, order.name.lower())
 
 
 @_move(OF_A_CLIENT)
@@ -129,8 +156,7 @@ async def changes_client(stage: Stage, client: Client, kind: str) -> None:
 
 @_move(OF_A_CLIENT)
 async def uses_the_key_for_something_else(stage: Stage, client: Client) -> None:
-    """The key of the order `a` is that of `A`."""
-    await Client(stage.world, Order(client.order.user, client.order.name.lower())).call()
+    await Client(stage.world, _other_arguments(client.order)).call()
 
 
 @_move(OF_A_CLIENT)
@@ -146,8 +172,8 @@ async def sends_anothers_ids(stage: Stage, client: Client) -> None:
 
 
 @_move(OF_THE_WORLD)
-async def fault(stage: Stage, kind: str, after: int) -> None:
-    stage.world.faults.arm(kind, after)
+async def fault(stage: Stage, kind: str, point: str, after: int) -> None:
+    stage.world.faults.arm(kind, point, after)
 
 
 @_move(OF_THE_WORLD)
@@ -175,6 +201,12 @@ async def the_keys_rotate(stage: Stage, stages: int) -> None:
 
 
 @_move(OF_THE_WORLD)
+async def one_worker_seals_with_a_new_key(stage: Stage) -> None:
+    stage.world.trouble("one worker seals with a key that the other lacks")
+    stage.world.split_keys(True)
+
+
+@_move(OF_THE_WORLD)
 async def the_store_saves(stage: Stage) -> None:
     stage.world.store.save()
 
@@ -190,11 +222,14 @@ async def the_store_rolls_back(stage: Stage) -> None:
 async def the_server_restarts(stage: Stage) -> None:
     stage.world.trouble("the server restarts")
     stage.world.restart_server()
+    await asyncio.sleep(2)
 
 
 @_move(OF_THE_WORLD)
 async def the_server_rejects_a_call(stage: Stage, why: str) -> None:
-    has_session = stage.world.settings.way == "asgi" and all(each.kind.startswith("older") for each in stage.clients.values())
+    has_session = stage.world.settings.way == "asgi" and all(
+        each.kind.startswith("older") for each in stage.clients.values()
+    )
     if why != "session" or has_session:
         stage.world.upstream.rejects = why
 

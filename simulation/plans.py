@@ -1,7 +1,10 @@
 """Which histories to play: each single fault in turn, or several at random."""
 
+import itertools
 import random
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from . import settings as drawn
 from .faults import KINDS
@@ -11,7 +14,8 @@ from .settings import QUESTIONS, Options, Settings
 from .upstream import REJECTIONS
 
 GO_ON = ("goes on", "ann")
-_FAULTS = sorted({fault for faults in KINDS.values() for fault in faults})
+_AFTERWARDS = (GO_ON, GO_ON, ("starts again", "ann"))
+_FAULTS = [(fault, point) for point, faults in KINDS.items() for fault in faults]
 _KINDS_OF_CLIENT = drawn.VIRTUAL["client"]
 _WITH_A_VALUE = {"changes client": _KINDS_OF_CLIENT, "answers wrongly": (1, 3)}
 
@@ -27,6 +31,7 @@ _MISHAPS: list[list[Move]] = [
     [("the workers die",)],
     [("the keys rotate", 2)],
     [("the keys rotate", 3)],
+    [("one worker seals with a new key",)],
     [("the store saves",), GO_ON, ("the store rolls back",), ("resends", "ann")],
     [("the server restarts",), ("goes on", "bob"), ("goes on", "bob")],
     [("the server restarts",), ("goes on", "ann again"), ("goes on", "ann again"), ("starts again", "ann")],
@@ -47,14 +52,41 @@ def undisturbed(settings: Settings) -> History:
 def with_each_single_fault(calm: Verdict) -> Iterator[History]:
     """`calm` is the verdict on the undisturbed history. In a long one, the middle only repeats the start."""
     settings, moves = calm.history
-    for number, point in enumerate(calm.points):
-        if not 30 < number < len(calm.points) - 8:
+    for point, count in Counter(calm.points).items():
+        for number in _ends(count, 3 if point == "read" else 10):
             for fault in KINDS[point]:
-                yield History(settings, (("fault", fault, number), *moves, *moves[:2], ("starts again", "ann")))
-    for number in range(len(moves) + 1):
-        if not 4 < number < len(moves) - 2:
-            for mishap in _MISHAPS:
-                yield History(settings, (*moves[:number], *mishap, *moves[number:], ("starts again", "ann")))
+                yield History(settings, (("fault", fault, point, number), *moves, *_AFTERWARDS))
+    for number in _ends(len(moves) + 1, 4):
+        for mishap in _MISHAPS:
+            yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
+
+
+def _ends(count: int, each: int) -> list[int]:
+    return [number for number in range(count) if number < each or number >= count - each]
+
+
+def around_the_table() -> Iterator[History]:
+    """A record in each row of the table of moves, and then a request of each column."""
+    with_old_tokens = [GO_ON, ("time passes", "window"), ("starts again", "ann"), GO_ON, ("time passes", "window")]
+    rolled_back = [("the store saves",), ("the store rolls back",)]
+    rows: list[list[Move]] = [
+        [],
+        [("does not wait", "ann")],
+        [("fault", "dies before", "write", 1), GO_ON, ("time passes", "lease")],
+        [("fault", "dies after", "effect", 0), GO_ON, ("time passes", "lease")],
+        [GO_ON],
+        [("says no", "ann")],
+        [("says no", "ann"), *rolled_back],
+        rolled_back,
+        [("the store saves",), GO_ON, ("the store rolls back",)],
+        [("the store rolls back",)],
+        [("answers wrongly", "ann", 1), *rolled_back, ("resends", "ann")],
+        [("one worker seals with a new key",), GO_ON],
+        [("one worker seals with a new key",), ("resends", "ann"), ("says no", "ann")],
+    ]
+    for row, resume, backend in itertools.product(rows, (False, True), ("sealed", "opaque")):
+        settings = Settings("mcpserver", "interactive", resume=resume, duration="slow", key=True, confirm=True)
+        yield History(replace(settings, backend=backend), (*with_old_tokens, *row, ("tries everything", "ann")))
 
 
 def at_random(seed: int, options: Options) -> History:
@@ -62,13 +94,13 @@ def at_random(seed: int, options: Options) -> History:
     settings = drawn.draw(options, rng)
     # Each history leaves most kinds of trouble out, so that the others meet often.
     mishaps = rng.sample(_MISHAPS, rng.randint(0, 5))
-    faults = rng.sample(_FAULTS, rng.randint(1, 3))
+    faults = rng.sample(_FAULTS, rng.randint(2, 6))
     names = rng.choice([["ann"], ["ann"], ["ann", "ann", "bob"], list(ORDERS)])
     moves: list[Move] = []
     for _ in range(rng.randint(3, 8 if settings.has_queue else 20)):
         name, chance = rng.choice(names), rng.random()
         if chance < 0.25:
-            moves += [("fault", rng.choice(faults), rng.randint(0, 7)), ("goes on", name)]
+            moves += [("fault", *rng.choice(faults), rng.choice([0, 0, 1, 1, 2, 3, 4])), ("goes on", name)]
         elif chance < 0.45 and mishaps:
             moves += [_by(name, move) for move in rng.choice(mishaps)]
         elif chance < 0.55:
@@ -91,7 +123,7 @@ def simpler_than(history: History) -> Iterator[History]:
     settings, moves = history
     for number in reversed(range(len(moves))):
         yield History(settings, moves[:number] + moves[number + 1 :])
-    for name, value in vars(settings).items():
-        plainer = Settings(**vars(settings) | {name: getattr(Settings, name)})
+    for name in vars(settings):
+        plainer = replace(settings, **{name: getattr(Settings, name)})
         if plainer != settings and plainer.is_possible and plainer.has_queue == settings.has_queue:
             yield History(plainer, moves)

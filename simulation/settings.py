@@ -40,8 +40,12 @@ REAL_QUEUE: Options = {
     "way": ("fastmcp",),
     "task": ("optional", "required"),
     "queue_retries": (False, True),
-    "client": ("current", "no tasks", "no elicitation"),
+    "client": ("current", "current", "current", "no tasks", "no elicitation"),
+    "handler": (*_COMMON["handler"], "interactive", "interactive", "interactive"),
+    "key": (False, True, True),
+    "rerun": (False, False, False, True),
 }
+"""Histories on the real clock are few, so the values that matter most there are drawn more often."""
 _INTERACTIVE_ONLY = ("before", "after", "resume")
 
 
@@ -111,13 +115,23 @@ class Settings:
         return not self.ignores_cancel and self.handler != "asks often"
 
 
+KEYED_TASKS = [
+    Settings("fastmcp", "interactive", "step", resume=True, key=True, task="optional"),
+    Settings("fastmcp", "interactive", "step", key=True, task="required", operator="frees"),
+    Settings("fastmcp", "interactive", "step", "ensure", True, key=True, task="optional", client="no tasks"),
+]
+"""Where a key, a task and recovery meet. No pair of settings is sure to bring all three together."""
+
+
 def draw(options: Options, rng: random.Random) -> Settings:
     chosen = {name: rng.choice(values) for name, values in options.items()}
     if chosen["way"] in ("asgi", "wrap"):
         if chosen["handler"] == "interactive":
             chosen["handler"] = "asks twice"
-    elif options is VIRTUAL:
+    elif options == VIRTUAL:
         chosen["task"] = False
+    if chosen.get("queue_retries"):  # FastMCP cannot run such a tool outside its queue.
+        chosen["task"] = "required"
     if not chosen["task"]:
         chosen["ignores_cancel"] = False
         if chosen["handler"] == "asks often":

@@ -18,13 +18,17 @@ TASKS = "io.modelcontextprotocol/tasks"
 _HOUR = 3_600_000
 
 
-def _error(code: int, message: str) -> Json:
-    return {"error": {"code": code, "message": message}}
+def _error(code: int, message: str, **data: Json) -> Json:
+    return {"error": {"code": code, "message": message, "data": data}}
+
+
+def _missing(capabilities: Json) -> tuple[int, Json]:
+    return 400, _error(-32021, "Missing required client capability", requiredCapabilities=capabilities)
 
 
 REJECTIONS = {
     "version": (400, _error(-32022, "Unsupported protocol version")),
-    "capability": (400, _error(-32021, "Missing required client capability")),
+    "capability": _missing({"extensions": {"example/audit": {}}}),
     "session": (404, _error(-32001, "Session not found")),
 }
 
@@ -73,7 +77,11 @@ class Upstream:
         if method == "tools/list":
             return 200, {"result": {"tools": [listing(destructive=self.destructive)]}}
         if method == "tools/call":
-            return 200, {"result": await self._call(params)}
+            result = await self._call(params)
+            declared = params.get("_meta", {}).get(CAPABILITIES, {"elicitation": {}})
+            if "inputRequests" in result and "elicitation" not in declared:
+                return _missing({"elicitation": {}})
+            return 200, {"result": result}
         if method == "tasks/list":
             return 200, {"result": {"tasks": [self._account(task) for task in self._tasks.values()]}}
         if task := self._tasks.get(params["taskId"]):

@@ -48,6 +48,7 @@ class World:
         self._loop = asyncio.get_running_loop()
         self._offset = _EPOCH - self._loop.time()
         self._rotated = 0
+        self._keys_are_split = False
         self._workers: dict[int, Way] = {}
         self._ever: list[Way] = []
         self._deaths: dict[Process, asyncio.Future[None]] = {}
@@ -102,9 +103,17 @@ class World:
     def rotate_keys(self) -> None:
         """One stage of a rotation, without the wait that the manual asks for before the last."""
         self._rotated = min(self._rotated + 1, len(_ROTATION) - 1)
+        self._keys_are_split = False
         if OLD_KEY not in self.keys:
             self.facts.records_lost.append(self.now())
         self.restart_workers()
+
+    def split_keys(self, split: bool) -> None:
+        """A rotation that skips a stage on one worker. When that is over, the other has caught up."""
+        if split != self._keys_are_split and self._rotated in (0, 2):
+            self.facts.records_lost.append(self.now())
+            self._keys_are_split, self._rotated = split, 2
+            self.restart_workers()
 
     def restart_server(self) -> None:
         self.upstream.restart()
@@ -143,7 +152,7 @@ class World:
             ignore_arguments=("sent_by",),
         )
         return Guard(
-            keys=self.keys,
+            keys=[OLD_KEY] if self._keys_are_split and number == 0 else self.keys,
             store=Link(self.store, self.faults),
             backend=("sealed", "opaque")[number] if settings.backend == "mixed" else settings.backend,
             ttl=TTL,

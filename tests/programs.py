@@ -8,6 +8,7 @@ import pytest
 
 from examples.rig.processes import ROOT
 
+LAST_RELEASE = "5b76cd9"
 _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
     "redis-cli": "apt install redis-server, or brew install redis",
@@ -19,6 +20,7 @@ _HOW = {
     "git": "run make old-sdks",
     "tasks": "run make old-sdks",
     "release": "run make old-sdks",
+    LAST_RELEASE: "run make old-sdks",
 }
 
 

@@ -109,8 +109,10 @@ class FastMcpWithQueue(FastMcp):
     def _add_tool(self) -> None:
         from docket import Retry
         from fastmcp.utilities.tasks import TaskConfig
-        from fastmcp_tasks import TasksExtension
+        from fastmcp_tasks import TasksExtension, context
 
+        # It notes each task's server in a global, which workers in processes of their own would not share.
+        context._TASK_SERVER_MAP_MAX_SIZE = 0
         queue, settings = self.world.queue, self.world.settings
         redelivery = timedelta(seconds=self.world.lease)
         self._server.add_extension(TasksExtension(url=queue.url, name=queue.name, redelivery_timeout=redelivery))

@@ -1,14 +1,11 @@
 """A question before a handler that knows nothing of it."""
 
 import asyncio
-import itertools
 
 import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import Call, Guard, InvalidAnswer, Policy
-from mrtr_state.gate.selection import Selection
-from mrtr_state.guard.guard import doors_of
 from tests.desk import CINDER
 from tests.gate.calls import MUTE, NO, YES, code_of, message
 
@@ -134,7 +131,7 @@ async def test_only_a_fresh_code_for_this_very_call_runs_it(desk, fault):
         call=call, rounds=0, confirmation_code={"made up": "yes", "number": 1}.get(fault, code), **more
     )
     assert (reply.result["isError"], desk.calls) == (True, [])
-    assert reply.reason == "declined" if fault == "relay is off" else "Call again without it" in reply.text
+    assert reply.reason == "declined" if fault == "relay is off" else "call again without it" in reply.text
 
 
 @pytest.mark.parametrize("blank", ["", " ", "null", None])
@@ -211,37 +208,3 @@ async def test_the_listing_shows_the_argument_where_a_code_can_come(desk):
 def test_a_gate_that_cannot_work_fails_at_start(make, fix):
     with pytest.raises((ValueError, TypeError), match=fix):
         make()
-
-
-def test_a_call_that_may_be_sent_ahead_of_the_guard_is_one_that_the_guard_hands_on_unchanged():
-    guards = [
-        {},
-        {"authorize": lambda call: False},
-        {"policies": {"x": Policy(confirm=True)}},
-        {"policy": lambda call: Policy(confirm=True)},
-    ]
-    confirms = [True, lambda call: True, Selection(("y",), False), Selection((), True)]
-    guards += [
-        {"policy": each}
-        for each in (Policy(require_key=True), Policy(repeat_window=9), *(Policy(confirm=each) for each in confirms))
-    ]
-    calls = [{}, {"token": "x"}, {"arguments": {"IdempotencyKey": "k"}}, {"arguments": {"confirmation_code": "x"}}]
-    passed = 0
-    for options, fields, tool in itertools.product(
-        guards, calls, [None, {"name": "x"}, {"annotations": {"readOnlyHint": True}}]
-    ):
-        guard, seen, call = (
-            Guard(**options),
-            [],
-            Call(**{"method": "tools/call", "name": "x", "arguments": {}, "tool": tool} | fields),
-        )
-
-        async def handler(call, seen=seen):
-            seen.append(call)
-            return {"result": {}}
-
-        if doors_of(guard).own().lets_pass(call):
-            replies = [asyncio.run(guard.handle(call, handler)) for _ in range(2)]
-            assert (replies, seen) == ([{"result": {}}] * 2, [call] * 2)
-            passed += 1
-    assert passed == 7

@@ -94,7 +94,7 @@ async def test_the_older_protocols_tasks_pass_but_lead_to_none_of_these(office):
 
 
 async def test_a_task_that_cannot_be_recorded_is_cancelled_and_not_made_again(office, desk):
-    desk.a.link.faults[:] = [None, "lost request"]
+    desk.a.link.faults[:] = [None, None, "lost request"]
     assert [(await office.call(idempotency_key="k")).reason for _ in range(2)] == ["outcome_unknown"] * 2
     assert (office.heard, office.made) == (["tasks/cancel"], 1)
 
@@ -104,7 +104,7 @@ async def test_a_lost_record_and_a_store_that_is_down_let_nothing_through(office
     desk.b.link.down = True
     assert (await office.ask("update", CINDER)).reason == "store_unavailable"
     desk.b.link.down = False
-    del desk.store._rows[desk.writes[1].id]
+    del desk.store._rows[desk.writes[2].id]
     assert (await office.ask("update", CINDER), (await office.call(idempotency_key="k")).reason) == (
         GONE,
         "outcome_unknown",

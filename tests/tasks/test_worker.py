@@ -78,9 +78,18 @@ async def test_each_attempt_that_the_queue_counts_runs_once(office, desk, run, f
 
     await office.call(rounds=0)
     await asyncio.gather(asyncio.wait_for(run(handler=handler, will_retry=True), 1), return_exceptions=True)
-    assert (await run()).reason == "outcome_unknown" if first == "raises" else not desk.effects
+    assert not desk.effects
     replies = [await run(attempt=2, has_steps="steps" in first) for _ in range(2)]
     assert [reply.text for reply in replies] == ["first" if "steps" in first else "effect 0"] * 2
+
+
+async def test_once_a_task_is_reported_as_in_doubt_the_queues_retry_runs_nothing(office, desk, run):
+    async def raises(call):
+        raise ConnectionError
+
+    await office.call(rounds=0)
+    await run(handler=raises, will_retry=True)
+    assert ([(await run(attempt=attempt)).reason for attempt in (1, 2)], desk.effects) == (["outcome_unknown"] * 2, [])
 
 
 async def test_the_worker_sees_the_headers_of_the_call(office, desk, run):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 
 from ..ledger.background import Background
@@ -31,15 +30,10 @@ class Catalog:
     async def tools(self, viewer: bytes, request: Request) -> Json:
         """By name. `viewer` stands for whatever may change the list."""
         began, listing = self._listings.get(viewer, (0, None))
-        if listing and (not listing.done() or time.monotonic() - began < _FRESH):
+        if listing and (not listing.done() or _now() - began < _FRESH):
             with contextlib.suppress(NotRun):  # It may be meant for the other request's credentials.
                 return listing.result() if listing.done() else await asyncio.shield(listing)
         return await asyncio.shield(self._start(viewer, request))
-
-    def fresh(self, viewer: bytes) -> Json:
-        """What `tools` would return at once, or nothing."""
-        began, listing = self._listings.get(viewer, (0, None))
-        return listing.result() if listing and listing.done() and time.monotonic() - began < _FRESH else {}
 
     async def names(self, viewer: bytes, request: Request) -> set[str] | None:
         """Of tools and prompts, if they can be had."""
@@ -59,12 +53,16 @@ class Catalog:
                 raise
 
         self._listings.pop(viewer, None)
-        self._listings[viewer] = (time.monotonic(), listing := self._background.start(fetch()))
+        self._listings[viewer] = (_now(), listing := self._background.start(fetch()))
         while (oldest := next(iter(self._listings))) != viewer and (
-            len(self._listings) > _ENTRIES or time.monotonic() - self._listings[oldest][0] > _FRESH
+            len(self._listings) > _ENTRIES or _now() - self._listings[oldest][0] > _FRESH
         ):
             del self._listings[oldest]
         return listing
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
 
 
 async def _by_name(kind: str, request: Request) -> Json:

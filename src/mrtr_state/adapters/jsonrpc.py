@@ -4,10 +4,10 @@ import json
 import math
 from typing import Any
 
-from ..protocol import ASKING_METHODS, CAPABILITIES, TASK_METHODS, VERSION, Json, jsontext
+from ..protocol import ASKING_METHODS, CAPABILITIES, OLDER_TASK_METHODS, TASK_METHODS, VERSION, Json, jsontext
 from ..protocol.limits import MIB
 
-JUDGED = (*ASKING_METHODS, *TASK_METHODS)
+JUDGED = (*ASKING_METHODS, *TASK_METHODS, *OLDER_TASK_METHODS)
 LISTEN = "subscriptions/listen"
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600

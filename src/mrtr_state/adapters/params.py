@@ -3,18 +3,20 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from ..protocol import CAPABILITIES, TASK_METHODS, Call, Json
+from ..protocol import CAPABILITIES, Call, Json
 
 _PAGES = 100
 _OPTIONAL = (dict, type(None))
 
 
 def name_field(method: str) -> str:
-    return "uri" if method == "resources/read" else "taskId" if method in TASK_METHODS else "name"
+    return "uri" if method == "resources/read" else "taskId" if method.startswith("tasks/") else "name"
 
 
 def read_call(method: str, params: object, **fields: Any) -> Call | None:
     """`None` if the params are malformed."""
+    if method == "tasks/list" and isinstance(params, _OPTIONAL):  # It names no task.
+        params = {**(params or {}), "taskId": ""}
     if not isinstance(params, dict):
         return None
     name, meta = params.get(name_field(method)), params.get("_meta")
@@ -32,6 +34,8 @@ def write_params(params: Mapping[str, Any], call: Call) -> Json:
     written = dict(params)
     if call.method != "resources/read" and params.get("arguments"):
         written["arguments"] = call.arguments
+    if params.get("_meta"):
+        written["_meta"] = call.meta
     for name, value in (("requestState", call.state), ("inputResponses", call.answers)):
         if value is None:
             written.pop(name, None)

@@ -12,7 +12,10 @@ from .selection import Selection
 ARGUMENT = "confirmation_code"
 META = "mrtr-state/confirmation-code"
 ANSWERED = digest(ARGUMENT, "yes")  # in place of the digest of answers, which no client can match
-WRONG = f"That {ARGUMENT} is wrong or has expired, so this call did not run. Call again without it."
+WRONG = (
+    f"That {ARGUMENT} is wrong or has expired, so this request was not acted on. If you sent the code before, that "
+    "call may have run, and the server can no longer tell: check whether it did. Otherwise call again without it."
+)
 
 _PROPERTY = {
     "type": "string",

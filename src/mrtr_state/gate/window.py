@@ -22,14 +22,20 @@ class Earlier(Value, frozen=True):
     succeeded: bool = False
     content: tuple[Any, ...] = ()
     became_task: bool = False
+    is_unfinished: bool = False
+    """Whether it acted, and then asked a question."""
+    flow: bytes = b""
 
 
 class Window:
-    def __init__(self, ledger: Ledger, binding: Binding, seconds: float, *, keeps_content: bool) -> None:
+    def __init__(self, ledger: Ledger, binding: Binding, seconds: float, seed: bytes, *, keeps_content: bool) -> None:
+        """As the flow with this `seed` sees it."""
+        self._flow = digest("repeat window", seed.hex())[:16]
         self._ledger, self.seconds, self._keeps_content = ledger, seconds, keeps_content
         self._id = digest("repeat window", pack(binding).hex())
         # It outlives the window by as long as a question does, whose yes must find what ran meanwhile.
-        self._running = Record("running", binding, seconds + ledger.ttl, lease=ledger.lease, is_window=True)
+        retain = seconds + ledger.ttl
+        self._running = Record("running", binding, retain, lease=ledger.lease, is_window=True, last_flow=self._flow)
 
     async def look(self, *, wait: bool = True) -> Earlier:
         seen = await self._ledger.records.read(self._id)
@@ -49,34 +55,43 @@ class Window:
         raise Refused("in_progress")
 
     async def claim_again(self, saw: bytes | None) -> Claim | Earlier:
-        """For a later leg. Its flow gives way if the same call has ended since its last one."""
-        return await self.claim(lambda each: saw in (None, each.version) or each.seconds_ago >= self.seconds)
+        """For a later leg. Its flow gives way if another has made the same call since the version that it `saw`."""
 
-    async def hold(self, claim: Claim, run: Callable[[], Awaitable[Ending]]) -> Ending:
+        def may_follow(earlier: Earlier) -> bool:
+            is_known = saw in (None, earlier.version) or earlier.flow == self._flow
+            return is_known or earlier.seconds_ago >= self.seconds
+
+        return await self.claim(may_follow)
+
+    async def hold(self, claim: Claim, run: Callable[[], Awaitable[Ending]], *, has_answers: bool = False) -> Ending:
         """Unlike a flow's leg, this one can be cancelled: the user may mean it."""
-        ending = None
+        ending, version, counts = None, os.urandom(16), True
         try:
             ending = await claim.hold(run, None)
+            counts = _may_have_acted(ending, has_answers=has_answers)
             if not ending.continuation:
                 return ending
-            saw = claim.before.version if claim.before else b""
-            return replace(ending, continuation=replace(ending.continuation, saw=saw))
+            before = claim.before.version if claim.before else b""
+            return replace(ending, continuation=replace(ending.continuation, saw=version if counts else before))
         finally:
-            closing = self._ledger.background.start(self._close(claim, ending))
+            last_write = (version, self._ended(ending)) if counts else claim.restored()
+            closing = self._ledger.background.start(self._close(claim, *last_write))
             if ending:
                 await asyncio.shield(closing)
 
-    async def _close(self, claim: Claim, ending: Ending | None) -> None:
-        ended = replace(self._running, phase="ended", lease=0, expires=milliseconds(self._ledger.clock()))
+    async def _close(self, claim: Claim, version: bytes, record: Record | None) -> None:
         with contextlib.suppress(Refused):  # The reply is true whether or not it gets recorded.
-            if ending and (ending.continuation or ending.effect <= Effect.NONE):
-                await claim.finish(*claim.restored())
-            else:
-                await claim.finish(os.urandom(16), replace(ended, reply=self._kept(ending)))
+            await claim.finish(version, record)
+
+    def _ended(self, ending: Ending | None) -> Record:
+        now = milliseconds(self._ledger.clock())
+        return replace(self._running, phase="ended", lease=0, expires=now, reply=self._kept(ending))
 
     def _kept(self, ending: Ending | None) -> bytes | None:
         if not (ending and ending.reply and "result" in ending.reply):
             return None
+        if ending.continuation:
+            return jsontext.dumps({"result": {"isError": True, "unfinished": True}})
         result = ending.reply["result"]
         kept = {"isError": bool(result.get("isError")), "task": outcomes.is_task(ending.reply) or "task" in result}
         with contextlib.suppress(TypeError, ValueError, RecursionError):
@@ -115,4 +130,13 @@ class Window:
             not result["isError"],
             content,
             bool(result.get("task")),
+            bool(result.get("unfinished")),
+            record.last_flow,
         )
+
+
+def _may_have_acted(ending: Ending, *, has_answers: bool) -> bool:
+    """A hand-written handler is trusted to do nothing before its first question, and only before that one."""
+    if ending.continuation and ending.effect is Effect.UNSEEN:
+        return has_answers
+    return ending.effect > Effect.NONE

@@ -23,6 +23,8 @@ def repeat_notice(earlier: Earlier) -> str:
     ago = f"{seconds} second{'s' * (seconds != 1)} ago"
     if earlier.became_task:
         return f"The same call started a task {ago}."
+    if earlier.is_unfinished:
+        return f"The same call stopped at a question {ago}, and a part of it may have run."
     if earlier.succeeded:
         return f"The same call already ran {ago}."
     return f"The same call failed or was cut off {ago}, and may have run."

@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from ..gate import codes
-from ..gate.gate import may_repeat
 from ..gate.selection import Selection
-from ..policy import is_gated, names_the_key, relies_on_keys
+from ..policy import is_gated
 from ..protocol import Call, Handler, InvalidState, Json, Refused, outcomes, replace
 from ..telemetry import OTHER, Observation, log, method_label
 from ..tokens import digest, text_digest
@@ -19,8 +18,8 @@ from .host import Host
 from .leg import Leg
 from .shaping import for_caller
 
-Refresh = Callable[[Call, str, Host], Awaitable[Json]]
-"""The reply to give in place of a task's old handle, by its id."""
+Refresh = Callable[[Call, bytes, str, Host], Awaitable[Json | None]]
+"""The reply to give in place of a task's old handle, by its flow and its id. `None` if that record has changed."""
 
 
 class Entrance:
@@ -50,18 +49,6 @@ class Entrance:
         finally:
             observation.end(call.method, self._label(call), call.protocol_version)
 
-    def lets_pass(self, call: Call) -> bool:
-        """Whether it is certain, with no user's code run, that `serve` hands this call of a tool on as it is."""
-        config, policy = self.site.config, self.site.config.policy
-        if config.principal or config.authorize or config.policies or callable(policy) or relies_on_keys(policy):
-            return False
-        if call.token is not None or codes.ARGUMENT in call.arguments or any(map(names_the_key, call.arguments)):
-            return False
-        if not is_gated(policy):
-            return True
-        confirms = policy.confirm(call) if isinstance(policy.confirm, Selection) else policy.confirm
-        return call.tool is not None and not confirms and (not policy.repeat_window or may_repeat(call))
-
     def compare_names(self, names: Collection[str]) -> None:
         """Take note of the server's tools and prompts, and report each policy that matches none."""
         self.wants_names = False
@@ -87,13 +74,22 @@ class Entrance:
             return reply
         return {"result": {**reply["result"], "tools": list(map(shown, tools))}}
 
-    async def _reply(self, leg: Leg, call: Call, refresh: Refresh | None) -> tuple[Json, bool]:
+    async def _reply(self, leg: Leg, sent: Call, refresh: Refresh | None) -> tuple[Json, bool]:
+        call = sent
         try:
-            call, ending = await leg.serve(call)
-            if isinstance(ending.error, Refused):
-                raise ending.error
-            if refresh and ending.replayed and ending.reply and outcomes.is_task(ending.reply):
-                ending = replace(ending, reply=await refresh(call, ending.reply["result"]["taskId"], leg.host))
+            for _ in range(2):
+                admitted, ending = await leg.serve(sent)
+                call = admitted.call
+                if isinstance(ending.error, Refused):
+                    raise ending.error
+                if not (refresh and ending.replayed and ending.reply and outcomes.is_task(ending.reply)):
+                    break
+                assert admitted.attempt
+                if now := await refresh(call, admitted.attempt.flow, ending.reply["result"]["taskId"], leg.host):
+                    ending = replace(ending, reply=now)
+                    break
+            else:
+                raise Refused("in_progress")
         except InvalidState as invalid:
             method = method_label(call.method)
             log.warning("Refused a requestState for %s %s: %s.", method, self._label(call), invalid.cause)

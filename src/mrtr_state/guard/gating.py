@@ -54,10 +54,12 @@ class Gating(Value, frozen=True):
                     return ending
                 yes = found.mark
         else:
-            found = await window.claim_again(None if self.start.dead else continuation.saw) if window else None
+            found = await window.claim_again(self._saw()) if window else None
             if isinstance(found, Earlier):
                 return self._repeated(call, found)
-        return partial(window.hold, found, run) if window and isinstance(found, Claim) else run
+        if window and isinstance(found, Claim):
+            return partial(window.hold, found, run, has_answers=bool(call.answers))
+        return run
 
     async def record(self, call: Call, ending: Ending) -> None:
         """A flow that the guard has ended, and that may have acted, counts like any failed call."""
@@ -68,6 +70,12 @@ class Gating(Value, frozen=True):
         with contextlib.suppress(Refused):
             if (window := self._window(call)) and isinstance(claim := await window.claim_again(None), Claim):
                 await window.hold(claim, ended)
+
+    def _saw(self) -> bytes | None:
+        """The window's version as the flow's last leg left it. A checkpoint does not say, but its record may."""
+        if not (dead := self.start.dead):
+            return self.start.continuation.saw
+        return (dead.continuation and dead.continuation.saw) or b""
 
     def _is_first(self) -> bool:
         """A leg that is taken over may have died before its yes."""
@@ -85,7 +93,8 @@ class Gating(Value, frozen=True):
         if admitted.binding is None:
             raise too_deep()
         anyone = call.principal is None and bool(call.headers)
-        return Window(config.ledger, admitted.binding, admitted.policy.repeat_window, keeps_content=not anyone)
+        seconds, seed = admitted.policy.repeat_window, self.start.continuation.seed
+        return Window(config.ledger, admitted.binding, seconds, seed, keeps_content=not anyone)
 
     async def _ask(self, call: Call, question: Question, window: Window | None) -> Ending | None:
         """`None` for a yes that came at once."""

@@ -32,7 +32,7 @@ class Leg(Value, frozen=True):
     bridge: Bridge | None
     audit: Audit | None = None
 
-    async def serve(self, sent: Call) -> tuple[Call, Ending]:
+    async def serve(self, sent: Call) -> tuple[Admitted, Ending]:
         admitted = await admit(self.site, sent, self.host)
         leg = self
         if hook := self.site.config.audit:
@@ -40,7 +40,7 @@ class Leg(Value, frozen=True):
             leg = replace(self, audit=Audit(hook, flow, admitted.call))
             if self.bridge:
                 self.bridge.audit = leg.audit
-        return admitted.call, await leg.enter(admitted)
+        return admitted, await leg.enter(admitted)
 
     async def enter(self, admitted: Admitted) -> Ending:
         ledger, audit = self.site.config.ledger, self.audit

@@ -117,8 +117,18 @@ def _ending(turn: Turn, report: Report, reply: Json | Exception, *, untouched: b
     if outcomes.is_question(reply):
         reply["result"].pop(codes.META, None)  # Only the gate hands out codes.
         return _question(turn, reply, report)
+    if outcomes.is_rejection(reply) and (untouched or report.effect is Effect.NONE):
+        return _rejected(turn, reply, untouched=untouched)
     effect = on_its_word(report.effect) if outcomes.says_no_effect(reply) else max(report.effect, Effect.UNSEEN)
     return Ending(reply, effect, rejected=report.rejected, untouched=untouched)
+
+
+def _rejected(turn: Turn, reply: Json, *, untouched: bool) -> Ending:
+    """The corrected request must work, unless the handler may have acted on an answer before its next question."""
+    if untouched and turn.claim and turn.call.answers and outcomes.rejects_a_question(reply):
+        detail = "Its next question needs a capability that the client did not declare."
+        return Ending(None, Effect.UNSEEN, error=Refused("outcome_unknown", detail))
+    return Ending(reply, Effect.NOT_REACHED, untouched=untouched)
 
 
 def on_its_word(effect: Effect) -> Effect:

@@ -47,10 +47,9 @@ class Claim:
     lost: bool = False
     _writing: asyncio.Lock = field(default_factory=asyncio.Lock)
     _unconfirmed: set[bytes] = field(default_factory=set)  # versions of writes that may have landed
-    _unwritten: Callable[[], Checkpoint] | None = None
+    _unwritten: Callable[[], Checkpoint | None] | None = None
     _soon: asyncio.TimerHandle | None = None
     _over: bool = False
-    _retain: float = 0
 
     @property
     def last_start(self) -> float | None:
@@ -102,7 +101,7 @@ class Claim:
                 if each:
                     each.cancel()
 
-    async def checkpoint(self, progress: Callable[[], Checkpoint]) -> None:
+    async def checkpoint(self, progress: Callable[[], Checkpoint | None]) -> None:
         """Return once the store has the progress. Otherwise raise `Refused`."""
         self._unwritten = progress
         for pause in _PAUSES:
@@ -113,9 +112,11 @@ class Claim:
             await asyncio.sleep(pause)
         raise Refused("in_progress")
 
-    def keep_for(self, seconds: float) -> None:
-        """Once it has ended, in place of the policy's `retain`."""
-        self._retain = seconds
+    async def record_task(self, handle: bytes, retain: float) -> None:
+        """To make a task is an effect. Once this returns, a retry gets the handle and nothing takes the leg over."""
+        last = self.record.checkpoint
+        self.record = replace(self.record, reply=handle, retain=retain, task_in_doubt=True, answers=None)
+        await self.checkpoint(lambda: last and last.summary())
 
     def note(self, progress: Callable[[], Checkpoint]) -> None:
         """It goes with the next write, or soon by itself."""
@@ -132,8 +133,6 @@ class Claim:
 
     async def finish(self, version: bytes, record: Record | None) -> bool:
         """Make the last write. False if the claim was lost. If the store fails, this raises and keeps trying."""
-        if record and self._retain:
-            record = replace(record, retain=self._retain)
         try:
             return await self._write(version, record)
         except Refused:

@@ -52,6 +52,11 @@ def progress(record: Record | None) -> str:
     return f"Steps that finished: {', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
 
 
+def answer_in_doubt() -> Refused:
+    """In place of `store_unavailable`, which would say that the answer is not acted on."""
+    return Refused("in_progress", "The store failed, and may have recorded the answer.")
+
+
 class Ledger:
     def __init__(
         self, records: Records, issuer: Issuer, clock: Clock, ttl: float, lease: float, wait: float, rate: Rate | None
@@ -154,7 +159,12 @@ class Ledger:
     async def _stake(self, start: Start, attempt: Attempt, known: Known) -> Literal[True] | Seen | None:
         assert start.claim
         if not (self._rate and attempt.limited) or start.dead:
-            return await start.claim.stake()
+            try:
+                return await start.claim.stake()
+            except Refused:
+                if _leaves_answers(start):
+                    raise answer_in_doubt() from None
+                raise
         if not self._rate.take(attempt.binding.principal):
             if known is None and (seen := await self.records.read(attempt.flow)):  # A retry is no new flow.
                 return seen
@@ -182,7 +192,8 @@ class Ledger:
             continuation, spent = asked, (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
             record = replace(record, expires=attempt.token.expires, spent=spent)
         if attempt.about:
-            about = replace(attempt.about, began=continuation.began or self.now(), acted=continuation.begun)
+            acted = attempt.about.acted or continuation.begun
+            about = replace(attempt.about, began=continuation.began or self.now(), acted=acted)
             record = replace(record, about=about)
         if attempt.may_rerun or attempt.resumes:
             record = replace(record, continuation=continuation, answers=json.dumps(attempt.answers).encode())
@@ -194,7 +205,7 @@ class Ledger:
         if checkpoint := dead.checkpoint:
             if checkpoint.ruling and not dead.resumes:  # It was for one run of the code outside the steps.
                 record = replace(record, checkpoint=replace(checkpoint, ruling=None, repeatable=False))
-            continuation, answers = Continuation(checkpoint.seed, checkpoint.journal), None
+            continuation, answers = Continuation(checkpoint.seed, checkpoint.state), None
         else:
             assert dead.answers and dead.continuation
             continuation, answers = dead.continuation, json.loads(dead.answers)
@@ -207,7 +218,7 @@ class Ledger:
             assert ending.continuation and ending.reply
             return Ending(await self._ask(claim, ending.continuation.after(effect), ending.reply), effect)
         version, record = os.urandom(16), replace(claim.record, lease=0)
-        if how is not Close.END or not ending.reply or outcomes.is_failure(ending.reply):
+        if how is not Close.END or not outcomes.is_success(ending.reply):
             record = replace(claim.latest(), lease=0)
         if how in (Close.END, Close.FREE):
             record = _ended(record, "freed" if how is Close.FREE else "ended", ending.reply)
@@ -216,6 +227,10 @@ class Ledger:
         recorded = False
         with contextlib.suppress(Refused):  # The ending is true whether or not it gets recorded.
             recorded = await claim.finish(*(claim.restored() if how is Close.GIVE_BACK else (version, record)))
+        if how is Close.GIVE_BACK and _leaves_answers(start) and not recorded:
+            raise answer_in_doubt()
+        if ending.reply and outcomes.is_question(ending.reply) and not recorded:
+            raise Refused("in_progress")  # It is a task's, whose next run must not begin beside this one's successor.
         if how is Close.FREE and record.resumes and not recorded:
             raise Refused("in_progress")  # "Nothing ran" may be untrue by now: a successor can have run it.
         if claim.lost and record.checkpoint and not (ending.reply and not outcomes.is_failure(ending.reply)):
@@ -271,6 +286,12 @@ def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Excepti
     return Refused("key_conflict" if move is Move.CONFLICT else "already_answered")
 
 
+def _leaves_answers(start: Start) -> bool:
+    """Whether its claim holds new answers, on which a takeover would act."""
+    assert start.claim
+    return bool(start.claim.record.answers and start.claim.record.spent and not start.dead)
+
+
 def _open_question(record: Record) -> Json:
     if record.reply:
         return dict(jsontext.loads(record.reply))
@@ -281,13 +302,13 @@ def _open_question(record: Record) -> Json:
 
 
 def _ended(record: Record, phase: Literal["ended", "freed"], reply: Json | None) -> Record:
-    summary = None if reply and not outcomes.is_failure(reply) else _summary(record)
-    return replace(record, phase=phase, reply=_kept(reply), continuation=None, answers=None, checkpoint=summary)
+    summary = None if outcomes.is_success(reply) else _summary(record)
+    record = replace(record, continuation=None, answers=None, checkpoint=summary, task_in_doubt=False)
+    return replace(record, phase=phase, reply=_kept(reply))
 
 
 def _summary(record: Record) -> Checkpoint | None:
-    """What the operator needs of a leg that nobody will take over."""
-    return replace(record.checkpoint, seed=b"", journal=None) if record.checkpoint else None
+    return record.checkpoint.summary() if record.checkpoint else None
 
 
 def _kept(reply: Json | None) -> bytes | None:

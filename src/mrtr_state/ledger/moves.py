@@ -63,7 +63,7 @@ def may_go_on(record: Record, now: int, *, may_rerun: bool = False) -> bool:
     checkpoint = record.checkpoint
     if checkpoint is None:
         return record.answers is not None and (may_rerun or record.resumes)
-    if checkpoint.journal is None:
+    if checkpoint.state is None:
         return False
     if checkpoint.ruling:
         return True
@@ -83,6 +83,8 @@ def standing(known: Known, *, goes_on: bool = False) -> str:
         return f"{phase}, doubtful" if known.doubtful and phase != "ended" else phase
     if known.alive:
         return "running"
+    if known.record.task_in_doubt:  # Its leg got as far as to make a task, and that was its effect.
+        return "ended"
     return "dead, may go on" if goes_on and not known.doubtful else "dead"
 
 

@@ -40,20 +40,20 @@ def describe(flow: bytes, seen: Seen, now: int) -> Json:
 
 async def listing(records: Records, now: int) -> AsyncIterator[Json]:
     async for flow, seen in records.scan():
-        if not (seen.record and seen.record.is_window):
+        if not (seen.record and (seen.record.is_window or seen.record.moved_to)):
             yield describe(flow, seen, now)
 
 
 async def show(records: Records, flow: bytes, now: int) -> Json:
-    if (seen := await records.read(flow)) is None:
+    flow, seen = await _find(records, flow)
+    if seen is None:
         raise ValueError(_WHY_NOT["missing"])
     return describe(flow, seen, now)
 
 
 async def free(records: Records, flow: bytes, *, force: bool = False) -> None:
-    seen = await records.read(flow)
-    reply = _reply(seen)
-    if not (seen and seen.record and may_forget(seen, failed=bool(reply) and outcomes.is_failure(reply))):
+    flow, seen = await _find(records, flow)
+    if not (seen and seen.record and may_forget(seen, failed=_has_failed(seen))):
         raise ValueError(_WHY_NOT[standing(seen)])
     if (done := _done(seen.record)) and not force:
         instead = (
@@ -69,12 +69,14 @@ async def settle(
     records: Records, flow: bytes, step: str, result: bytes | None, now: int, *, rerun_handler: bool
 ) -> None:
     """`result` is JSON, or `None` for a step that did not run."""
-    seen = await records.read(flow)
+    flow, seen = await _find(records, flow)
+    if seen and standing(seen) == "ended" and _has_failed(seen):
+        raise ValueError("That call has ended in a failure, and cannot go on. Finish it by hand, or use `free`.")
     if not (seen and (record := seen.record)) or standing(seen) != "dead" or seen.doubtful:
         raise ValueError(
             _WHY_NOT.get(standing(seen), "That record was freed or may be rolled back, so it cannot go on.")
         )
-    if not (checkpoint := record.checkpoint) or checkpoint.journal is None:
+    if not (checkpoint := record.checkpoint) or checkpoint.state is None:
         raise ValueError("That leg left no checkpoint to go on from. Finish or undo its work by hand, or use `free`.")
     if checkpoint.doubt is not None and step != checkpoint.doubt and step.strip() != checkpoint.doubt.strip():
         raise ValueError(f"The step in doubt is {checkpoint.doubt!r}. Nothing was changed.")
@@ -94,6 +96,19 @@ async def settle(
     await _write(records, flow, seen, replace(record, lease=0, checkpoint=replace(checkpoint, ruling=Ruling(result))))
 
 
+async def _find(records: Records, flow: bytes) -> tuple[bytes, Seen | None]:
+    """The log may name a task's run that has since passed its checkpoint on."""
+    seen = await records.read(flow)
+    if seen and seen.record and seen.record.moved_to:
+        return seen.record.moved_to, await records.read(seen.record.moved_to)
+    return flow, seen
+
+
+def _has_failed(seen: Seen) -> bool:
+    reply = _reply(seen)
+    return bool(seen.record and seen.record.task_in_doubt) or (bool(reply) and outcomes.is_failure(reply))
+
+
 def _phase(seen: Seen, now: int) -> str:
     row, record = standing(seen), seen.record
     if record and record.task:
@@ -102,6 +117,8 @@ def _phase(seen: Seen, now: int) -> str:
         return "rolled back"
     if record and row == "dead" and may_go_on(record, now) and (record.retain or now < record.expires):
         return "settled" if record.checkpoint and record.checkpoint.ruling else "resumable"
+    if row == "ended" and record and record.task_in_doubt:
+        return "unknown"
     if row == "ended" and (reply := _reply(seen)) and outcomes.is_failure(reply):
         return "unknown" if outcomes.label(reply) == "outcome_unknown" else "failed"
     return row
@@ -113,6 +130,8 @@ def _reply(seen: Seen | None) -> Json:
 
 def _done(record: Record) -> str:
     checkpoint = record.checkpoint
+    if record.task_in_doubt and record.phase == "running":
+        return "It made a task, which a retry would look up. That may have run"
     if checkpoint and checkpoint.finished:
         return f"Step {checkpoint.finished[-1]!r} has finished"
     if checkpoint and checkpoint.ruling and checkpoint.ruling.result is not None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..protocol import InvalidState, Refused, Value
+from ..protocol import InvalidState, Refused, Value, replace
 from ..stores import Entry, MemoryStore, Store, StoreError
 from ..stores.contract import StoreFull
 from ..telemetry import add_store_time, log
@@ -53,6 +53,16 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
     until: int = 0
     """When it stops being so, if ever."""
     ruling: Ruling | None = None
+    newer_journal: bytes | None = None
+    """In place of `journal`, where a worker of an earlier release would go on from it wrongly."""
+
+    @property
+    def state(self) -> bytes | None:
+        return self.newer_journal or self.journal
+
+    def summary(self) -> "Checkpoint":
+        """What the operator needs of a leg that nobody will take over."""
+        return replace(self, seed=b"", journal=None, newer_journal=None)
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
@@ -83,6 +93,12 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """Whether it is no flow, but the latest call within a repeat window."""
     task: bytes | None = None
     """What is kept of a task, if it is the record of one."""
+    task_in_doubt: bool = False
+    """Whether it stands for a task that is not known to go on or to have ended well."""
+    moved_to: bytes | None = None
+    """Of a task's run: the record that has taken over its checkpoint."""
+    last_flow: bytes = b""
+    """Of a repeat window: a digest that tells which flow made its latest call."""
 
     def token(self, flow: bytes, ticket: bytes) -> Token:
         return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)

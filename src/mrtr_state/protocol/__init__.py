@@ -5,6 +5,7 @@ from .call import (
     CAPABILITIES,
     KEY_ARGUMENT,
     MODERN,
+    OLDER_TASK_METHODS,
     TASK_METHODS,
     VERSION,
     Call,

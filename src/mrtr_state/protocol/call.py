@@ -6,6 +6,7 @@ from typing import Any
 
 ASKING_METHODS = ("tools/call", "prompts/get", "resources/read")
 TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
+OLDER_TASK_METHODS = ("tasks/result", "tasks/list")  # of 2025-11-25 alone
 VERSION = "io.modelcontextprotocol/protocolVersion"  # These two are in a request's `_meta`.
 CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 MODERN = "2026-07-28"  # Versions are dates, so they compare as text.

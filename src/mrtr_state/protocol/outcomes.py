@@ -13,7 +13,9 @@ SERVER_INFO = "io.modelcontextprotocol/serverInfo"
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
 URL_ELICITATION_REQUIRED = -32042
 REFUSED = -31000  # outside the range that JSON-RPC reserves
 
@@ -54,20 +56,39 @@ def with_state(reply: Json, state: str) -> Json:
 
 
 def is_question(reply: Json) -> bool:
-    return bool(reply.get("result", {}).get("resultType") == "input_required")
+    return _result_type(reply) == "input_required"
 
 
 def is_task(reply: Json) -> bool:
-    result = reply.get("result", {})
-    return bool(result.get("resultType") == "task" and isinstance(result.get("taskId"), str))
+    return _result_type(reply) == "task" and isinstance(reply["result"].get("taskId"), str)
+
+
+def _result_type(reply: Json) -> object:
+    result = reply.get("result")  # That of a `Guard.once` may be any JSON.
+    return result.get("resultType") if isinstance(result, dict) else None
 
 
 def is_failure(reply: Json) -> bool:
     return "error" in reply or (isinstance(reply["result"], dict) and bool(reply["result"].get("isError")))
 
 
+def is_success(reply: Json | None) -> bool:
+    return reply is not None and not is_failure(reply) and not is_question(reply)
+
+
 def says_no_effect(reply: Json) -> bool:
     return notes(reply).get(NO_EFFECT) is True or reply.get("error", {}).get("code") == URL_ELICITATION_REQUIRED
+
+
+def is_rejection(reply: Json) -> bool:
+    """Whether the server asks the client to correct its request, and to send it again."""
+    return reply.get("error", {}).get("code") in (HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION)
+
+
+def rejects_a_question(reply: Json) -> bool:
+    """Whether a rejection is for something that only a question needs, so that the handler has run up to one."""
+    required = notes(reply).get("requiredCapabilities")
+    return isinstance(required, dict) and any(name in required for name in ("elicitation", "sampling", "roots"))
 
 
 def label(reply: Json) -> str:

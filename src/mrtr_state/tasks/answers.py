@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from ..guard.questions import Asking, cut_short, receive
@@ -11,6 +12,7 @@ from ..validation.answers import check_questions, with_reason
 from .state import State
 
 _CLOSED = 256
+_WITHDRAWN = "The task was asked to stop, so your answer was withdrawn. It has not stopped."
 
 
 def open_questions(task: Json) -> Json:
@@ -43,6 +45,32 @@ def is_whole(state: State, task: Json) -> bool:
     return bool(wanted) and wanted <= state.held.keys()
 
 
+def withdrawn(state: State) -> Json:
+    """The changes to the state when its task is cancelled. A server may go on all the same, and must then ask anew."""
+    dropped = state.won.keys() | state.held.keys()
+    again = state.again | {key: (_new_key(), _WITHDRAWN) for key in dropped}
+    closed = tuple(key for key in state.closed if key not in dropped)
+    return {"won": {}, "held": {}, "again": again, "closed": closed, "yeses": ()}
+
+
+def is_a_late_no(state: State, responses: Mapping[str, Any]) -> bool:
+    """Whether they say no to a question that has its yes. To acknowledge that would hide that the yes stands."""
+    return any(_is_no(responses.get(key)) for key in state.yeses)
+
+
+def _is_no(answer: object) -> bool:
+    match answer:
+        case {"action": "decline" | "cancel"}:
+            return True
+        case {"content": dict(content)}:
+            return any(value is False for value in content.values())
+    return False
+
+
+def _new_key() -> str:
+    return f"mrtr-state-{secrets.token_hex(12)}"
+
+
 async def judged(state: State, requests: Json, responses: Any, call: Call, policy: Policy, *, later: bool) -> Json:
     """The changes to the state. With `later`, the task's worker runs `check`, and says when the count starts anew."""
     unsent = {key: answer for key, answer in state.won.items() if key in requests}
@@ -64,8 +92,10 @@ async def judged(state: State, requests: Json, responses: Any, call: Call, polic
         assert ending.reply
         return {"gave_up": {"resultType": "complete", **ending.reply["result"]}, "held": {}, "again": {}}
     again = {key: alias for key, alias in again.items() if key not in fresh}
-    again |= {key: (f"mrtr-state-{secrets.token_hex(12)}", reason) for key, reason in asking.reasons.items()}
+    again |= {key: (_new_key(), reason) for key, reason in asking.reasons.items()}
     if asking.reasons or not whole:
         return {"held": asking.kept, "again": again, "tries": asking.tries}
     closed = (*state.closed[-_CLOSED:], *asking.kept)
-    return {"held": {}, "again": {}, "tries": asking.tries, "won": unsent | asking.kept, "closed": closed}
+    yeses = tuple(names[key] for key, answer in fresh.items() if not _is_no(answer))
+    won = unsent | asking.kept
+    return {"held": {}, "again": {}, "tries": asking.tries, "won": won, "closed": closed, "yeses": yeses}

@@ -1,20 +1,21 @@
 """A task's record. Each change is a swap to a new version, so of two answers one wins."""
 
-import contextlib
 import os
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from ..guard.config import Site
 from ..guard.keys import about
-from ..ledger.ledger import Ledger
+from ..ledger.ledger import LOOKS, Ledger
 from ..ledger.records import Record, Seen
-from ..protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, limits, outcomes, replace
+from ..protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, replace
 from ..tokens import Binding, digest, text_digest
 
 _DAY = 86_400
-_YEAR = 365 * _DAY
+_FOR_EVER = 1000 * 365 * _DAY
 
 
 class State(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,6 +41,16 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     """The latest keys that have been won."""
     gave_up: Json | None = None
     """The result, if the guard has ended the task."""
+    yeses: tuple[str, ...] = ()
+    """The client's keys of the latest answers that won, where those were no refusal."""
+    created: float | None = None
+    """Its `createdAt` in seconds, which tells it from another task with its id."""
+    renewed: int = 0
+    """When the record in `flow` was last given the task's lifetime."""
+    run: int = 1
+    """The number of the latest run of its function, where the guard stands in the worker."""
+    acted: bool = False
+    """Whether a step had begun before that run."""
 
 
 class Task(Value, frozen=True):
@@ -54,6 +65,11 @@ class Task(Value, frozen=True):
         fields = {"principal": state.principal, "variant": state.variant, "meta": state.meta, "headers": now.headers}
         return Call("tools/call", state.name, state.arguments, capabilities=declared, **fields)
 
+    def is_described_by(self, account: Json) -> bool:
+        """False if the server has used the id again. A server may round a time to seconds when it stores it."""
+        created = _created(account)
+        return created is None or self.state.created is None or abs(created - self.state.created) <= 1
+
 
 class TaskRecords:
     def __init__(self, site: Site, ledger: Ledger) -> None:
@@ -62,26 +78,32 @@ class TaskRecords:
     def key(self, id: str) -> bytes:
         return digest("task", self._site.bound_to.hex(), id)
 
-    @staticmethod
-    def lifetime(handle: Json, retain: float) -> float:
-        """A task can outlive its `ttlMs`, so the margin is wide, and each access renews it."""
-        stated = handle.get("ttlMs")
-        return max(_DAY, retain, min(2 * stated, 1000 * _YEAR) / 1000 if type(stated) is int else 0)
+    def run_key(self, id: str, number: int) -> bytes:
+        """Of the record of one run of the task's function."""
+        return digest("task run", self.key(id).hex(), number)
 
-    async def create(self, id: str, call: Call, lifetime: float, flow: bytes, retain: float) -> None:
+    def new(self, handle: Json, call: Call, flow: bytes, retain: float) -> Record:
+        """The record of the task that `call` has made. `flow` and `retain` are of the call's own record."""
+        now = self._ledger.now()
         state = State(
             call.name, call.variant, call.principal, dict(call.arguments), dict(call.meta), flow.hex(), retain
         )
+        state = replace(state, created=_created(handle), renewed=now)
         binding = Binding(self._site.bound_to, text_digest(call.principal), b"")
-        began = replace(about(call), began=self._ledger.now())
-        record, version = Record("ended", binding, lifetime, about=began, task=_dump(state)), os.urandom(16)
+        began = replace(about(call), began=now)
+        return Record("ended", binding, max(retain, lifetime(handle)), about=began, task=_dump(state))
+
+    async def create(self, id: str, record: Record) -> None:
+        version = os.urandom(16)
         found = await self._records.swap(self.key(id), None, version, record)
-        # A server that has restarted may use an id again.
-        if (
-            found is not True
-            and await self._records.swap(self.key(id), found.version if found else None, version, record) is not True
-        ):
+        if found is not True:  # A server that has restarted may use an id again.
+            found = await self._records.swap(self.key(id), found.version if found else None, version, record)
+        if found is not True:
             raise Refused("store_unavailable")
+
+    async def exists(self, id: str) -> bool:
+        """Also if it cannot be read."""
+        return await self._records.read(self.key(id)) is not None
 
     async def load(self, id: str) -> Task | None:
         seen = await self._records.read(self.key(id))
@@ -97,30 +119,32 @@ class TaskRecords:
             return None
         return replace(task, seen=Seen(version, record), record=record, state=state)
 
-    async def renew(self, task: Task) -> None:
-        """Its key must last as long as it does."""
-        if task.seen.age > task.record.retain / 8:
-            with contextlib.suppress(Refused):
-                await self._rewrite_flow(task)
-                await self._records.swap(self.key(task.id), task.seen.version, task.seen.version, task.record)
+    async def update(self, task: Task, changes: Callable[[State], Json], *, retain: float = 0) -> Task:
+        """Make the changes, to whatever others have made of the task meanwhile. It is kept for at least `retain`."""
+        current: Task | None = task
+        for _ in range(LOOKS):
+            if current is None or current.state.created != task.state.created:
+                break
+            longer = replace(current.record, retain=max(retain, current.record.retain))
+            if changed := await self.change(replace(current, record=longer), **changes(current.state)):
+                return changed
+            current = await self.load(task.id)
+        raise Refused("in_progress")
 
-    async def keep_result(self, task: Task, reply: Json) -> None:
-        """From now on, a retry gets the result in place of the handle."""
-        with contextlib.suppress(Refused):
-            kept = jsontext.dumps(reply)
-            if await self._rewrite_flow(
-                task, reply=kept if len(kept) <= limits.REPLY_BYTES else None, retain=task.state.retain
-            ):
-                await self.change(task, flow="")
 
-    async def _rewrite_flow(self, task: Task, **changes: Any) -> bool:
-        seen = await self._records.read(flow := bytes.fromhex(task.state.flow)) if task.state.flow else None
-        if not (seen and seen.record and seen.record.reply):
-            return False
-        if not outcomes.is_task(reply := jsontext.loads(seen.record.reply)) or reply["result"]["taskId"] != task.id:
-            return True
-        record = replace(seen.record, **changes)
-        return await self._records.swap(flow, seen.version, os.urandom(16), record) is True
+def lifetime(account: Json) -> float:
+    """For how long to keep a task, by the server's word. A task can outlive its `ttlMs`, so the margin is wide."""
+    stated = account.get("ttlMs")
+    if not isinstance(stated, int | float):  # Null means no limit, and some servers leave a null out.
+        return _FOR_EVER
+    return max(_DAY, min(2 * stated, 1000 * _FOR_EVER) / 1000)
+
+
+def _created(account: Json) -> float | None:
+    try:
+        return datetime.fromisoformat(account["createdAt"]).timestamp()
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def _dump(state: State) -> bytes:

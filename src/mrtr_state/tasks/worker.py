@@ -24,7 +24,7 @@ from ..ledger.ledger import Start
 from ..ledger.moves import Attempt, Ending
 from ..ledger.records import Checkpoint, Ruling
 from ..protocol import Call, Effect, Handler, InvalidState, Json, Refused, jsontext, outcomes, replace
-from ..tokens import Continuation, digest, pack
+from ..tokens import Continuation, pack
 from ..tokens.spelling import from_base64, to_base64
 from .state import Task
 from .wire import Tasks
@@ -57,10 +57,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host
         refused: Refused | None = None
         try:
             if task := await tasks.records.load(delivery.task):  # The worker can be ahead of the record.
-                ending = await _Run(tasks, task, delivery, handler, host).claim()
-                if isinstance(ending.error, Refused):
-                    raise ending.error
-                return ending
+                return await _Run(tasks, task, delivery, handler, host).run()
         except Refused as error:
             refused = error
         if refused and refused.reason == "in_progress":  # Another delivery has it, for however long.
@@ -82,7 +79,39 @@ class _Run:
     handler: Handler
     host: Host
 
-    async def claim(self) -> Ending:
+    async def run(self) -> Ending:
+        task, number = self.task, self.delivery.number
+        if task.state.run < number:
+            acted = task.state.acted or self._had_acted()
+            task = await self.tasks.records.update(task, lambda state: {"run": max(state.run, number), "acted": acted})
+        try:
+            ending = await self._claim(acted=task.state.acted)
+            if isinstance(ending.error, Refused):
+                raise ending.error
+        except Refused as refused:
+            if refused.reason != "outcome_unknown" or task.state.run != number:
+                raise
+            return await self._give_up(task, refused)
+        return ending
+
+    async def _give_up(self, task: Task, refused: Refused) -> Ending:
+        """The queue will not come to this run again, so its record must not wait for that."""
+        records, flow = self.tasks.ledger.records, self._id(self.delivery.number)
+        await self.tasks.origins.take_back(task, await records.read(flow))
+        seen = await records.read(flow)
+        if seen and seen.alive:
+            raise Refused("in_progress")
+        if not (seen and seen.record and seen.record.task_in_doubt and seen.record.reply):
+            raise refused
+        return Ending(jsontext.loads(seen.record.reply), Effect.UNSEEN)
+
+    def _had_acted(self) -> bool:
+        try:
+            return self._continuation().begun
+        except Refused:
+            return True
+
+    async def _claim(self, *, acted: bool) -> Ending:
         call, flow, config = (
             self.task.call(replace(_TASK, headers=self.delivery.headers)),
             self._id(self.delivery.number),
@@ -99,7 +128,7 @@ class _Run:
             retain,
             policy.rerun_after_crash,
             answered=count,
-            about=about(call),
+            about=replace(about(call), acted=acted),
             resumes=self.host.resumes,
         )
         if self.delivery.attempt > 1:
@@ -115,7 +144,7 @@ class _Run:
         while (seen := await records.read(flow)) and (record := seen.record) and record.answered < count:
             if seen.alive:
                 raise Refused("in_progress")
-            if record.phase == "ended" and self.delivery.has_steps:  # They have all finished.
+            if record.phase == "ended" and (self.delivery.has_steps or record.task_in_doubt):
                 return
             last = record.checkpoint or Checkpoint(b"", b"")
             checkpoint = replace(last, ruling=Ruling(None))
@@ -164,7 +193,7 @@ class _Run:
         return Ending(outcomes.with_state(reply, to_base64(sealed)), Effect.UNSEEN)
 
     def _id(self, number: int) -> bytes:
-        return digest("task run", self.tasks.records.key(self.task.id).hex(), number)
+        return self.tasks.records.run_key(self.task.id, number)
 
     def _purpose(self, number: int) -> bytes:
         return b"mrtr-state task state " + self._id(number)

@@ -23,12 +23,11 @@ from .http import (
     with_body,
     without,
 )
-from .parsing import HEADER_MISMATCH
 
 # What a server answers before it looks at a call. With any other failure, the handler may have run.
 _NEVER_RAN = (401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 426, 428, 429, 431)
 _NEVER_RAN_WITHOUT_REPLY = (307, 308, 400, 404)
-_REJECTIONS = (HEADER_MISMATCH, -32022)  # The second is an unsupported protocol version.
+_REJECTIONS = (outcomes.HEADER_MISMATCH, outcomes.UNSUPPORTED_VERSION)
 _LINGER = 1  # seconds for the app to end a stream after the reply, so that its connection can be used again
 
 
@@ -151,7 +150,9 @@ class Exchange:
         reply = self._reply_in(from_server(bytes(self._body)))
         rejected = self.status == 400 and reply.get("error", {}).get("code") in _REJECTIONS
         turned_away = self.status in _NEVER_RAN and ("result" not in reply or self.status in (401, 403))
-        if rejected or turned_away or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
+        has_session = "mcp-session-id" in read_headers(self._scope["headers"])
+        session_is_gone = self.status == 404 and has_session and "result" not in reply
+        if rejected or turned_away or session_is_gone or (not reply and self.status in _NEVER_RAN_WITHOUT_REPLY):
             return TurnedAway(self.status, self.headers, bytes(self._body))
         return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
 

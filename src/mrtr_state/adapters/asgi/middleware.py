@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
 from ...guard.guard import Guard, doors_of
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import ASKING_METHODS, TASK_METHODS, Call, Json, Refused, jsontext, outcomes
+from ...protocol import ASKING_METHODS, Call, Json, Refused, jsontext, outcomes
 from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ..catalog import Catalog
@@ -137,11 +137,14 @@ class GuardMiddleware:
                 if exchange := self._claimed.get((headers.get("mcp-session-id"), id)):
                     await exchange.cancel_questions()
                     raise TurnedAway(202, [], b"")
-        if message.get("method") == "tools/list" and "id" in message and self._entrance.amends_tools:
-            return await self._list_tools(scope, receive, send, message, Call("tools/list", "", {}, headers=headers))
+        if message.get("method") == "tools/list" and "id" in message:
+            self._catalog.forget()  # The guard must not judge by an older list than the host has.
+            if self._entrance.amends_tools:
+                listing = Call("tools/list", "", {}, headers=headers)
+                return await self._list_tools(scope, receive, send, message, listing)
         if message.get("method") == LISTEN and self._tasks.guarded:
             message = without_task_ids(message, 3)
-        if message.get("method") not in (*ASKING_METHODS, *(TASK_METHODS if self._tasks.guarded else ())):
+        if not (message.get("method") in ASKING_METHODS or self._tasks.handles(message.get("method"))):
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
         call = read_call(
@@ -179,7 +182,7 @@ class GuardMiddleware:
         exchange = Exchange(self._app, self._background, responder.relay)
 
         def forward(params: Json) -> Awaitable[Json]:
-            return exchange.request(scope, {**message, "params": message["params"] | params})
+            return exchange.request(scope, {**message, "params": (message.get("params") or {}) | params})
 
         async def handler(call: Call) -> Json:
             handover = current.get()
@@ -195,7 +198,7 @@ class GuardMiddleware:
                 self._claimed.pop(name, None)
 
         try:
-            if call.method in TASK_METHODS:
+            if self._tasks.handles(call.method):
                 reply = await self._tasks.request(call, forward, upstream)
             else:
                 reply = await self._tasks.serve(call, handler, upstream)
@@ -211,4 +214,5 @@ class GuardMiddleware:
             reply = self._entrance.amended(call, await exchange.request(scope, message, receive))
         except Refused as broken:
             reply = outcomes.error(outcomes.INTERNAL_ERROR, broken.detail)
+        self._catalog.forget()  # Nor by one that it began to fetch meanwhile.
         await responder.finish(reply, exchange.status, exchange.headers)

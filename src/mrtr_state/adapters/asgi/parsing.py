@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import pybase64
 
 from ...protocol import ASKING_METHODS, MODERN, TASK_METHODS, VERSION, Json
+from ...protocol.outcomes import HEADER_MISMATCH
 from .. import jsonrpc
 from ..params import name_field
 from .http import media_type, rejection
-
-HEADER_MISMATCH = -32020
 
 
 def check_encoding(headers: dict[str, str]) -> None:

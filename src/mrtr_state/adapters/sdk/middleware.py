@@ -20,7 +20,7 @@ from pydantic import BaseModel, RootModel, ValidationError
 from ...guard.guard import Guard, doors_of
 from ...guard.host import Host, Identity
 from ...guard.turn import current
-from ...protocol import ASKING_METHODS, MODERN, TASK_METHODS, Call, CannotAsk, Json, NotRun, outcomes
+from ...protocol import ASKING_METHODS, MODERN, Call, CannotAsk, Json, NotRun, outcomes
 from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ..jsonrpc import LISTEN
@@ -93,7 +93,7 @@ class Middleware:
             return dict(self.entrance.amended(listing, {"result": on_the_wire(await call_next(ctx))})["result"])
         if ctx.method == LISTEN and self.tasks.guarded:
             return await call_next(dataclasses.replace(ctx, params=without_task_ids(ctx.params)))
-        about_a_task = ctx.method in TASK_METHODS and self.tasks.guarded
+        about_a_task = self.tasks.handles(ctx.method)
         if not (ctx.method in ASKING_METHODS or about_a_task) or ctx.request_id is None:
             return await call_next(ctx)
         fields: Json = {"protocol_version": ctx.protocol_version}

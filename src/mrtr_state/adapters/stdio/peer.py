@@ -25,7 +25,7 @@ class Peer:
         self._loop, self._reading, self._writing = asyncio.get_running_loop(), reading, writing
         self._lines, self._unsent = LineReader(limit), bytearray()
         self._prefix, self._numbers = f"mrtr-state-{secrets.token_hex(8)}-", itertools.count()
-        self._waiting: dict[str, tuple[Sent, Callable[[Json], None] | None]] = {}
+        self._waiting: dict[str, Sent] = {}
         self._deaf = self._paused = False
         self.ended, self.flushed = asyncio.Event(), asyncio.Event()
         self.flushed.set()
@@ -50,12 +50,8 @@ class Peer:
     def respond(self, id: object, reply: Json) -> None:
         self.write(envelope(id, reply))
 
-    def request(self, message: Json, at_once: Callable[[Json], None] | None = None) -> Sent:
-        """Send it under an id of our own. The reply is empty if it is unusable, and `None` if the peer is gone.
-
-        `at_once` gets a usable reply before anything else runs.
-        """
-
+    def request(self, message: Json) -> Sent:
+        """Send it under an id of our own. The reply is empty if it is unusable, and `None` if the peer is gone."""
         id = f"{self._prefix}{next(self._numbers)}"
 
         def over(reply: Sent) -> None:
@@ -66,7 +62,7 @@ class Peer:
         if self.ended.is_set() or self._deaf:
             raise BrokenPipeError
         self.tell({**message, "id": id})
-        self._waiting[id] = (reply := self._loop.create_future(), at_once)
+        reply = self._waiting[id] = self._loop.create_future()
         reply.add_done_callback(over)
         return reply
 
@@ -74,10 +70,8 @@ class Peer:
         return isinstance(id, str) and id.startswith(self._prefix)
 
     def resolve(self, id: str, reply: Json | None) -> None:
-        waiting, at_once = self._waiting.get(id, (None, None))
+        waiting = self._waiting.get(id)
         if waiting and not waiting.done():
-            if at_once and reply:
-                at_once(reply)
             waiting.set_result(reply)
 
     def spoiled(self, line: bytes) -> None:

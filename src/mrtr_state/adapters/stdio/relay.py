@@ -8,18 +8,7 @@ from dataclasses import dataclass
 from ...guard.entrance import Entrance
 from ...guard.turn import current
 from ...ledger.background import Background
-from ...protocol import (
-    ASKING_METHODS,
-    TASK_METHODS,
-    VERSION,
-    Call,
-    Json,
-    NotRun,
-    Refused,
-    jsontext,
-    outcomes,
-    replace,
-)
+from ...protocol import ASKING_METHODS, VERSION, Call, Json, NotRun, Refused, jsontext, outcomes
 from ...tasks.wire import Tasks, without_task_ids
 from ...telemetry import log
 from ...validation.answers import ELICIT
@@ -27,7 +16,7 @@ from .. import jsonrpc
 from ..catalog import Catalog
 from ..params import read_call, write_params
 from .lines import Unread
-from .peer import Peer, Sent
+from .peer import Peer
 from .questions import Questions
 from .side import Side, forward
 
@@ -120,9 +109,7 @@ class Relay:
             sender.other.respond(id, error)
 
     def _guards(self, method: object) -> bool:
-        if method in TASK_METHODS:
-            return self._tasks.guarded
-        return method in ASKING_METHODS or (method == "tools/list" and self._entrance.amends_tools)
+        return method in (*ASKING_METHODS, "tools/list") or self._tasks.handles(method)
 
     def _take(self, id: object, message: Json) -> None:
         method, params = message["method"], message.get("params")
@@ -134,24 +121,7 @@ class Relay:
             return self.host.respond(id, outcomes.error(outcomes.INVALID_PARAMS, "Invalid request parameters"))
         if id in self.calls:
             return self.host.respond(id, outcomes.error(jsonrpc.INVALID_REQUEST, "A request with this id is running."))
-        self._start(id, message, call)
-
-    def _start(self, id: object, message: Json, call: Call) -> None:
-        """A call that is certain to pass goes ahead, and so does a plain reply. The guard's part runs beside them."""
-
-        def pass_back(reply: Json) -> None:
-            if self.calls.get(id) is task and not (outcomes.is_question(reply) or outcomes.is_task(reply)):
-                del self.calls[id]
-                self.host.respond(id, reply)
-
-        ahead, known = None, replace(call, tool=self.catalog.fresh(b"").get(call.name))
-        if call.method == "tools/call" and self._entrance.lets_pass(known):
-            call = known  # The guard must judge by the same entry.
-            with contextlib.suppress(BrokenPipeError):
-                ahead = self.server.request({**message, "params": write_params(message["params"], call)}, pass_back)
-        task = self.calls[id] = self.background.start(self._answer(id, message, call, ahead))
-        if ahead:
-            task.add_done_callback(lambda _: ahead.cancel())
+        self.calls[id] = self.background.start(self._answer(id, message, call))
 
     def _cancel(self, id: object) -> None:
         """The server hears of it unless the leg is claimed. That one goes on, but its questions do not."""
@@ -161,9 +131,9 @@ class Relay:
                 each.wanted = False
                 self._questions.end_since(each.since)
 
-    async def _answer(self, id: object, message: Json, call: Call, ahead: Sent | None) -> None:
+    async def _answer(self, id: object, message: Json, call: Call) -> None:
         try:
-            reply = await self._serve(id, message, call, ahead)
+            reply = await self._serve(id, message, call)
         except NotRun:
             reply = _GONE
         except Exception as error:
@@ -173,19 +143,22 @@ class Relay:
             del self.calls[id]
             self.host.respond(id, reply)
 
-    async def _serve(self, id: object, message: Json, call: Call, ahead: Sent | None) -> Json:
+    async def _serve(self, id: object, message: Json, call: Call) -> Json:
         side, entrance, task = Side(self.host, self.server, self.catalog, call), self._entrance, asyncio.current_task()
         if entrance.wants_names:
             entrance.wants_names = False
             self.background.start(self._compare_names(side))
         if call.method == "tools/list":
             with contextlib.suppress(Refused):
-                return entrance.amended(call, await forward(self.server, message))
+                listing = await forward(self.server, message)
+                self.catalog.forget()  # The guard must not judge by an older list than the host has.
+                return entrance.amended(call, listing)
             return outcomes.crash()
 
-        if call.method in TASK_METHODS:
+        if self._tasks.handles(call.method):
+            sent = message.get("params") or {}
             return await self._tasks.request(
-                call, lambda params: forward(self.server, {**message, "params": message["params"] | params}), side
+                call, lambda params: forward(self.server, {**message, "params": sent | params}), side
             )
 
         async def handler(call: Call) -> Json:
@@ -194,7 +167,7 @@ class Relay:
             entry = _Forwarded(id, self._questions.now(), bool(handover.turn.claim), self.calls.get(id) is task)
             self._forwarded.add(entry)
             try:
-                return await forward(self.server, {**message, "params": write_params(message["params"], call)}, ahead)
+                return await forward(self.server, {**message, "params": write_params(message["params"], call)})
             finally:
                 self._forwarded.discard(entry)
 

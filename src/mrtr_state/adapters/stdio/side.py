@@ -7,13 +7,12 @@ from ...guard.host import Host
 from ...protocol import Call, CannotAsk, Json, NotRun, Refused, is_modern, outcomes
 from ...telemetry import log
 from ..catalog import FAILURES, Catalog, own_meta
-from .peer import Peer, Sent
+from .peer import Peer
 
 
-async def forward(server: Peer, message: Json, ahead: Sent | None = None) -> Json:
-    """The reply. `ahead` stands for the message if that is already sent."""
+async def forward(server: Peer, message: Json) -> Json:
     try:
-        reply = await (ahead or server.request(message))
+        reply = await server.request(message)
     except BrokenPipeError:
         raise NotRun from None
     if not reply:

@@ -1,0 +1,125 @@
+"""Where FastMCP's tasks meet keys, recovery and the operator."""
+
+import asyncio
+import re
+
+import psutil
+import pytest
+
+from examples.rig.wire import Reply
+from tests.programs import LAST_RELEASE
+from tests.scene import answers
+from tests.tellers import until
+
+KEYED = {"idempotency_key": "k"}
+NO_TASKS = {"elicitation": {}}
+
+
+async def dies_in_its_second_step(scene, arguments, moment):
+    """The task's result."""
+    scene.mishap(f"dies {moment} pay")
+    handle = await scene.call(arguments | {"questions": 1})
+    await scene.task("update", handle, inputResponses=answers(await scene.at_rest(handle), True))
+    await scene.restart_once_dead()
+    return await scene.result(handle)
+
+
+async def finished(scene, reply):
+    return await scene.result(reply) if "taskId" in reply.result else reply
+
+
+@pytest.mark.parametrize(("writes_before", "reason"), [(0, None), (1, "outcome_unknown"), (2, None)])
+async def test_a_worker_that_dies_while_it_makes_a_task_leaves_at_most_one(scene, redis_url, writes_before, reason):
+    scene.start_a_cashier(redis_url)
+    scene.fault("dies after", writes_before)
+    assert await scene.call(KEYED) is None
+    await scene.restart_once_dead()
+    retry = await finished(scene, await scene.call(KEYED))
+    await asyncio.sleep(2)  # for the queue to deliver what it still has
+    assert (retry.reason, scene.effects) == (reason, [] if reason else ["hold", "pay"])
+
+
+async def test_free_refuses_a_task_that_died_in_its_second_step(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, KEYED, "before")
+    (stuck,) = scene.stuck()
+    assert "Step 'hold' has finished" in scene.operator("free", stuck["record"]).stderr
+
+
+async def test_free_refuses_a_task_that_failed_in_its_second_step(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("fails in pay")
+    assert (await scene.result(await scene.call(KEYED))).result["isError"]
+    failed = [line.split()[0] for line in scene.operator("list").stdout.splitlines() if " failed " in line]
+    assert ["Step 'hold' has finished" in scene.operator("free", id).stderr for id in failed] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("mode", "capabilities", "moment", "ruling"),
+    [
+        ("optional", {}, "before", ["--not-run"]),
+        ("required", {}, "after", ["--ran", "null"]),
+        ("optional", {"capabilities": NO_TASKS}, "after", ["--ran", "null"]),
+    ],
+)
+async def test_a_settled_task_finishes_when_its_call_is_sent_again(
+    scene, redis_url, mode, capabilities, moment, ruling
+):
+    scene.start_a_cashier(redis_url, mode=mode)
+    record = re.search("[0-9a-f]{64}", (await dies_in_its_second_step(scene, KEYED, moment)).text)[0]
+    assert scene.operator("settle", record, "pay", *ruling).returncode == 0
+    retry = await finished(scene, await scene.call(KEYED | {"questions": 1}, **capabilities))
+    assert (retry.text, scene.effects, scene.stuck()) == ("Paid", ["hold", "pay"], [])
+
+
+async def test_the_record_that_the_log_names_first_leads_to_the_one_to_settle(scene, redis_url):
+    cashier = scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, KEYED, "before")
+    run = re.search("The outcome of record ([0-9a-f]{64})", cashier.output())[1]
+    assert run != scene.stuck()[0]["record"]
+    scene.operator("settle", run, "pay", "--not-run")
+    assert scene.stuck()[0]["phase"] == "settled"
+
+
+async def test_settle_says_that_a_task_without_a_key_cannot_go_on(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, {}, "before")
+    (stuck,) = scene.stuck()
+    assert "cannot go on" in scene.operator("settle", stuck["record"], "pay", "--not-run").stderr
+
+
+async def test_the_last_release_does_not_start_a_settled_task_from_the_top(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, KEYED, "before")
+    scene.operator("settle", scene.stuck()[0]["record"], "pay", "--not-run")
+    scene.start_a_cashier(redis_url, release=LAST_RELEASE)
+    assert ((await scene.call(KEYED | {"questions": 1})).reason, scene.effects) == ("outcome_unknown", ["hold"])
+
+
+async def test_a_flow_that_began_outside_a_task_does_not_begin_again_in_one(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    asked = await scene.call(arguments := KEYED | {"questions": 1}, capabilities=NO_TASKS)
+    assert ((await scene.call(arguments, asked)).text, scene.effects) == ("Paid", ["hold", "pay"])
+
+
+async def test_a_task_goes_on_from_the_checkpoint_of_a_leg_that_died_outside_one(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("dies after hold")
+    await scene.call(KEYED, capabilities=NO_TASKS)
+    await scene.restart_once_dead()
+    await asyncio.sleep(1)  # its lease
+    scene.operator("settle", scene.stuck()[0]["record"], "hold", "--ran", "null")
+    assert ((await scene.result(await scene.call(KEYED))).text, scene.effects) == ("Paid", ["hold", "pay"])
+
+
+async def test_a_worker_that_wakes_after_its_task_was_stopped_asks_nothing(scene, redis_url):
+    frozen = scene.start_a_cashier(redis_url)
+    scene.fault("freezes after", 5)  # the checkpoint before the first step
+    handle = await scene.call(KEYED | {"questions": 1})
+    await until(lambda: psutil.Process(frozen.popen.pid).status() == psutil.STATUS_STOPPED)
+    scene.start_a_cashier(redis_url)
+    assert (await scene.result(handle)).reason == "outcome_unknown"
+    frozen.thaw()
+    await until(lambda: scene.effects)
+    await asyncio.sleep(2)
+    assert Reply((await scene.task("get", handle)).result).reason == "outcome_unknown"

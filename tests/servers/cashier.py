@@ -1,0 +1,62 @@
+"""A FastMCP server whose tasks are in a real queue. Each effect is a line in `effects`, in the folder `SCENE`.
+
+A file there such as `dies before pay` makes that happen, once.
+"""
+
+import os
+from datetime import timedelta
+
+import uvicorn
+from fastmcp import FastMCP
+from fastmcp.utilities.tasks import TaskConfig
+from fastmcp_tasks import TasksExtension
+
+from examples.rig.serving import port
+from mrtr_state import Flow, interactive, protect
+from tests.servers.faulty_rules import SCENE, guard
+
+server = FastMCP("depot")
+queue = {"url": os.environ["SCENE_QUEUE"], "name": SCENE.name, "redelivery_timeout": timedelta(seconds=1)}
+server.add_extension(TasksExtension(**queue))
+
+
+def happens(mishap):
+    try:
+        (SCENE / mishap).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+async def act(step: str) -> None:
+    if happens(f"dies before {step}"):
+        os._exit(9)
+    if happens(f"fails in {step}"):
+        raise ConnectionError
+    with open(SCENE / "effects", "a") as effects:
+        effects.write(f"{step}\n")
+    if happens(f"dies after {step}"):
+        os._exit(9)
+
+
+async def pay(flow: Flow, questions: int = 0, idempotency_key: str = "") -> str:
+    await flow.step("hold", act, "hold")
+    if questions:
+        await flow.confirm("sure", "Sure?")
+    await flow.step("pay", act, "pay")
+    return "Paid"
+
+
+@interactive(resume=True)
+async def pay_later(flow: Flow) -> str:
+    await flow.confirm("sure", "Sure?")
+    await flow.step("pay", act, "pay")
+    return "Paid"
+
+
+server.tool(interactive(pay, resume=True), task=TaskConfig(mode=os.environ.get("SCENE_MODE", "optional")))
+server.tool(pay_later)
+
+if __name__ == "__main__":
+    protect(server, guard)
+    uvicorn.run(server.http_app(), port=port(), log_level="warning")
