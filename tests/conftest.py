@@ -8,9 +8,9 @@ from hypothesis import settings
 from examples.rig import processes
 from examples.rig.wire import Wire
 from tests.desk import Desk, VirtualTime
-from tests.flow.player import Player
 from tests.postgres import Postgres
 from tests.programs import program
+from tests.unit.flow.player import Player
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.register_profile("long", max_examples=1000, database=None, deadline=None)

@@ -1,4 +1,4 @@
-"""Waiting for an older client, in virtual time. tests/adapters has the real ones."""
+"""Waiting for an older client, in virtual time. tests/integration/adapters has the real ones."""
 
 import asyncio
 import contextlib

@@ -7,7 +7,7 @@ from pydantic import BaseModel, field_validator
 
 from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, InvalidAnswer, interactive
-from tests.flow.player import CANCEL, DECLINE, OPENED
+from tests.unit.flow.player import CANCEL, DECLINE, OPENED
 
 CANNOT_BE_ASKED = [{"capabilities": {}}, {"capabilities": {"elicitation": {"url": {}}}}, {"protocol_version": "2025"}]
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.clients import User, python_client
-from tests.gate.calls import NO, YES, code_of
 from tests.tellers import Tellers
+from tests.unit.gate.calls import NO, YES, code_of
 
 
 @pytest.fixture(scope="module", params=["lowlevel", "mcpserver", "fastmcp", "asgi", "proxy"])

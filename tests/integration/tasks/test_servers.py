@@ -10,10 +10,10 @@ import pytest
 
 from examples.rig import processes
 from examples.rig.wire import ALL_CAPABILITIES, Reply, accept, request
-from tests.adapters.test_conformance import conformance
-from tests.gate.calls import NO, YES
+from tests.integration.adapters.test_conformance import conformance
 from tests.programs import node, python_with
 from tests.tellers import Tellers, until
+from tests.unit.gate.calls import NO, YES
 
 TASKS = ALL_CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 RULES = ("--guard", "tests.servers.shipping_rules:guard")

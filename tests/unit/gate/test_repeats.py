@@ -7,7 +7,7 @@ import pytest
 from mrtr_state import NoEffect, Policy
 from mrtr_state.guard.host import Host
 from tests.desk import CINDER, nested, says
-from tests.gate.calls import MUTE, NO, YES, code_of, message
+from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
 
 
 @pytest.fixture(autouse=True)

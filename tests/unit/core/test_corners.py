@@ -24,7 +24,7 @@ from mrtr_state.stores.sqlite_writer import Writer
 from mrtr_state.testing import run
 from mrtr_state.tokens import Binding, KeyRing
 from tests.desk import KEY, OTHER_KEY, asks, says
-from tests.flow.test_recovery import Refund
+from tests.unit.flow.test_recovery import Refund
 
 
 def test_a_pattern_that_matches_no_tool_is_an_error_in_the_log(caplog):

@@ -17,8 +17,8 @@ from mrtr_state import Call, Flow, Guard, Policy, Sealer, interactive, validate_
 from mrtr_state.guard.guard import doors_of
 from mrtr_state.stores import MemoryStore, RedisStore
 from mrtr_state.telemetry import log
-from tests.adapters.upstream import Caller
 from tests.desk import CINDER, KEY, asks, form, nested, says
+from tests.integration.adapters.upstream import Caller
 from tests.tellers import proxy
 
 MARK = "5ec2e7"

@@ -15,7 +15,7 @@ from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
 from mrtr_state.testing import run
 from tests.desk import says
-from tests.flow.player import DECLINE
+from tests.unit.flow.player import DECLINE
 
 
 async def test_rule_8_a_step_settles_a_choice_but_never_a_confirmation(play):

@@ -13,7 +13,7 @@ from mrtr_state import cli
 from mrtr_state.protocol import errors
 
 SOURCE = Path(mrtr_state.__file__).parent
-RELEASED = Path(__file__).with_name("surface.txt")
+RELEASED = Path(__file__).parents[1] / "surface.txt"
 PACKAGES = ["mrtr_state", "mrtr_state.stores", "mrtr_state.testing", "mrtr_state.adapters.asgi"]
 FRAMEWORKS = {"mcp", "mcp_types", "fastmcp", "starlette", "uvicorn", "aiohttp", "yarl", "anyio", "httpx2"}
 

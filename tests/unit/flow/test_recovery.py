@@ -13,7 +13,7 @@ from mrtr_state.ledger import operator
 from mrtr_state.ledger.records import Record, Seen
 from mrtr_state.testing import crashes
 from tests.desk import says
-from tests.gate.calls import MUTE, code_of
+from tests.unit.gate.calls import MUTE, code_of
 
 
 class Refund:

@@ -20,7 +20,7 @@ from mrtr_state.tokens.canonical import canonical
 from tests import frozen
 from tests.desk import CINDER
 
-TEXT = (Path(__file__).parent / "vectors/v1.json").read_bytes()
+TEXT = (Path(__file__).parents[1] / "vectors/v1.json").read_bytes()
 V1 = json.loads(TEXT)
 
 

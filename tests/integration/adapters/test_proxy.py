@@ -11,8 +11,8 @@ from aiohttp import web
 
 from examples.rig import processes
 from examples.rig.processes import free_port
-from tests.adapters.upstream import RAW, STATE, Caller, Upstream, event, reply, stream
 from tests.desk import KEY, asks, says
+from tests.integration.adapters.upstream import RAW, STATE, Caller, Upstream, event, reply, stream
 from tests.programs import program
 from tests.tellers import proxy, until
 

@@ -7,7 +7,7 @@ import pytest
 from examples.rig.wire import accept
 from mrtr_state import Call, Guard, InvalidAnswer, Policy
 from tests.desk import CINDER
-from tests.gate.calls import MUTE, NO, YES, code_of, message
+from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
 
 
 @pytest.fixture(autouse=True)

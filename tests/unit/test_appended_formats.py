@@ -15,10 +15,10 @@ from mrtr_state.stores import MemoryStore
 from mrtr_state.tasks.wire import Tasks
 from mrtr_state.tasks.worker import Delivery, deliver
 from tests.desk import CINDER, asks, says
-from tests.gate.calls import YES
-from tests.tasks.conftest import Office
+from tests.unit.gate.calls import YES
+from tests.unit.tasks.conftest import Office
 
-TEXT = (Path(__file__).parent / "vectors/v1-appended.json").read_bytes()
+TEXT = (Path(__file__).parents[1] / "vectors/v1-appended.json").read_bytes()
 FROZEN = json.loads(TEXT)
 
 
