@@ -1,14 +1,14 @@
 """Sealed, single-use continuations and idempotency keys for MCP servers that ask questions."""
 
 from .adapters import protect
+from .core.audit import Event
+from .core.policy import Policy
+from .core.protocol import Call, Declined, InvalidAnswer, InvalidState, NoEffect, Refused
+from .core.tokens import Sealer
+from .core.validation.answers import validate_responses
 from .flow.decorator import interactive
 from .flow.flow import Flow
-from .guard.audit import Event
-from .guard.guard import Guard
-from .policy import Policy
-from .protocol import Call, Declined, InvalidAnswer, InvalidState, NoEffect, Refused
-from .tokens import Sealer
-from .validation.answers import validate_responses
+from .guard import Guard
 
 __all__ = [
     "Call",

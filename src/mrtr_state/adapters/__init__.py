@@ -1,6 +1,6 @@
 """Frameworks' requests into a `Call`, and replies back. Adapters hold no rules."""
 
-from ..guard.guard import Guard
+from ..guard import Guard
 
 
 def protect(server: object, guard: Guard | None = None) -> Guard:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from ..ledger.background import Background
-from ..protocol import Call, Json, NotRun, Refused, outcomes
+from ..core.ledger.background import Background
+from ..core.protocol import Call, Json, NotRun, Refused, outcomes
 from .params import listed
 
 Request = Callable[[str, Json], Awaitable[Json]]
@@ -24,7 +24,7 @@ def own_meta(call: Call) -> Json:
 
 class Catalog:
     def __init__(self, background: Background) -> None:
-        self._background = background
+        self.background = background
         self._listings: dict[bytes, tuple[float, asyncio.Task[Json]]] = {}
 
     async def tools(self, viewer: bytes, request: Request) -> Json:
@@ -44,6 +44,11 @@ class Catalog:
     def forget(self) -> None:
         self._listings.clear()
 
+    def forget_if_listed(self, method: object) -> None:
+        """The guard must not judge by an older list than a client has had."""
+        if method == "tools/list":
+            self.forget()
+
     def _start(self, viewer: bytes, request: Request) -> asyncio.Task[Json]:
         async def fetch() -> Json:
             try:
@@ -53,7 +58,7 @@ class Catalog:
                 raise
 
         self._listings.pop(viewer, None)
-        self._listings[viewer] = (_now(), listing := self._background.start(fetch()))
+        self._listings[viewer] = (_now(), listing := self.background.start(fetch()))
         while (oldest := next(iter(self._listings))) != viewer and (
             len(self._listings) > _ENTRIES or _now() - self._listings[oldest][0] > _FRESH
         ):

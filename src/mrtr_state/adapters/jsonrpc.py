@@ -4,11 +4,12 @@ import json
 import math
 from typing import Any
 
-from ..protocol import ASKING_METHODS, CAPABILITIES, OLDER_TASK_METHODS, TASK_METHODS, VERSION, Json, jsontext
-from ..protocol.limits import MIB
+from ..core.protocol import ASKING_METHODS, CAPABILITIES, VERSION, Json, jsontext
+from ..core.protocol.limits import MIB
+from ..endpoint import LISTEN
+from ..tasks.wire import OLDER_TASK_METHODS, TASK_METHODS
 
 JUDGED = (*ASKING_METHODS, *TASK_METHODS, *OLDER_TASK_METHODS)
-LISTEN = "subscriptions/listen"
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 REQUEST_BYTES = 16 * MIB

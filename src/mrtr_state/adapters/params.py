@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from ..protocol import CAPABILITIES, Call, Json
+from ..core.protocol import CAPABILITIES, Call, Json
 
 _PAGES = 100
 _OPTIONAL = (dict, type(None))
@@ -15,8 +15,8 @@ def name_field(method: str) -> str:
 
 def read_call(method: str, params: object, **fields: Any) -> Call | None:
     """`None` if the params are malformed."""
-    if method == "tasks/list" and isinstance(params, _OPTIONAL):  # It names no task.
-        params = {**(params or {}), "taskId": ""}
+    if method in ("tools/list", "tasks/list") and isinstance(params, _OPTIONAL):  # They name nothing.
+        params = {"_meta": (params or {}).get("_meta"), name_field(method): ""}
     if not isinstance(params, dict):
         return None
     name, meta = params.get(name_field(method)), params.get("_meta")
@@ -32,7 +32,7 @@ def read_call(method: str, params: object, **fields: Any) -> Call | None:
 
 def write_params(params: Mapping[str, Any], call: Call) -> Json:
     written = dict(params)
-    if call.method != "resources/read" and params.get("arguments"):
+    if call.method in ("tools/call", "prompts/get") and params.get("arguments"):
         written["arguments"] = call.arguments
     if params.get("_meta"):
         written["_meta"] = call.meta
@@ -42,6 +42,10 @@ def write_params(params: Mapping[str, Any], call: Call) -> Json:
         else:
             written[name] = value
     return written
+
+
+def rewritten(message: Json, call: Call) -> Json:
+    return {**message, "params": write_params(message["params"], call)} if message.get("params") else message
 
 
 def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:

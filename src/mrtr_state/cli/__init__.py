@@ -1,36 +1,24 @@
 """The `mrtr-state` command."""
 
 import argparse
-import difflib
 import logging
 import os
-import re
 import secrets
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from . import records, serving
 
-_OPTIONS: set[str] = set()
 _ENVIRONMENT = "Keys and store come from MRTR_STATE_KEYS and MRTR_STATE_STORE."
 
 
 class _Parser(argparse.ArgumentParser):
-    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
-        _OPTIONS.update(name for name in names if name.startswith("--"))
-        return super().add_argument(*names, **settings)
-
     def error(self, message: str) -> NoReturn:
         """One line, since a host shows little of a server's stderr."""
-        if unknown := re.match(r"unrecognized arguments: (\S+)", message):
-            close = difflib.get_close_matches(unknown[1].lower(), _OPTIONS, 1, 0.8)
-            message += (
-                f". Write {close[0]}"
-                if close and close[0] != unknown[1]
-                else ". Each option and each value is an argument of its own, and a server's command follows --"
-            )
+        if message.startswith("unrecognized arguments"):
+            message += ". Each option and each value is an argument of its own, and a server's command follows --"
         self.exit(2, f"{self.prog}: {message}. See --help.\n")
 
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..guard.guard import Guard, doors_of
-from ..ledger import operator
-from ..ledger.ledger import Ledger
-from ..protocol import Json, Refused, jsontext
+from ..core.ledger import operator
+from ..core.ledger.ledger import Ledger
+from ..core.protocol import Json, Refused, jsontext
+from ..guard import Guard, endpoints_of
 
 Command = Callable[[Ledger, argparse.Namespace], Awaitable[None]]
 
@@ -47,7 +47,7 @@ async def _run(command: Command, options: argparse.Namespace) -> None:
             raise ValueError("A record's id is 64 hex digits. The outcome_unknown message and the log give it.")
         options.record = bytes.fromhex(text)
     guard = Guard.from_env()
-    config = doors_of(guard).config
+    config = endpoints_of(guard).config
     if not (config.ledger and config.shared):
         raise ValueError("Set MRTR_STATE_KEYS and MRTR_STATE_STORE as the workers have them.")
     try:

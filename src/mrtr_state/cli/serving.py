@@ -5,9 +5,9 @@ import importlib
 import os
 import sys
 
+from ..core.policy import Policy, check_seconds
 from ..gate.selection import Selection
-from ..guard.guard import Guard, doors_of
-from ..policy import Policy, check_seconds
+from ..guard import Guard, endpoints_of
 
 _SETTINGS = ("audience", "backend", "ttl", "lease", "tasks")
 _MAKE_A_GUARD = (*_SETTINGS, "confirm", "confirm_destructive", "repeat_window", "relay")
@@ -56,7 +56,7 @@ def wrap(options: argparse.Namespace) -> None:
         raise ValueError("Name the server after two dashes: mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]")
     stdout = process.take_stdout()
     guard = _guard(options)
-    if options.guard is None and options.audience is None and doors_of(guard).config.shared:
+    if options.guard is None and options.audience is None and endpoints_of(guard).config.shared:
         raise ValueError("A shared store needs --audience NAME, a name for this server alone.")
     sys.exit(process.wrap(options.command, guard, stdout))
 

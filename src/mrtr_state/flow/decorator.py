@@ -6,10 +6,11 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, cast, overload
 
-from ..guard.turn import Handover, Report, current
-from ..protocol import Effect
+from ..core.handler import running_leg
+from ..core.protocol import Effect
+from ..core.request import FlowReport, Leg
 from .flow import Flow
-from .play import Play
+from .runner import FlowRunner
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -51,19 +52,18 @@ def _interactive(fn: F, *, resume: bool) -> F:
     async def handler(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Flow) for value in (*args, *kwargs.values())):
             return await fn(*args, **kwargs)  # Another handler shares its flow.
-        handover = _take_turn(fn.__name__)
-        turn = handover.turn
+        leg = _take_leg(fn.__name__)
 
         def call(flow: Flow) -> Awaitable[Any]:
             fresh = kwargs
-            if turn.bridge:  # Each round must start from the caller's arguments, as a leg would.
-                fresh = {k: copy.deepcopy(v) if k in turn.call.arguments else v for k, v in kwargs.items()}
+            if leg.request.asker:  # Each round must start from the caller's arguments, as a leg would.
+                fresh = {k: copy.deepcopy(v) if k in leg.call.arguments else v for k, v in kwargs.items()}
             if by_position and len(args) >= position:
                 return fn(*args[:position], flow, *args[position:], **fresh)
             return fn(*args, **fresh, **{name: flow})
 
-        play = Play(handover, fn.__name__, call, resume=resume is True)
-        return await (play.run() if turn.claim else play.run_unclaimed())
+        runner = FlowRunner(leg, fn.__name__, call, resume=resume is True)
+        return await (runner.run() if leg.claim else runner.run_unclaimed())
 
     visible = [parameter for parameter in parameters if parameter.name != name]
     annotations = {each.name: each.annotation for each in visible} | {"return": signature.return_annotation}
@@ -74,14 +74,14 @@ def _interactive(fn: F, *, resume: bool) -> F:
     return cast(F, handler)
 
 
-def _take_turn(name: str) -> Handover:
-    handover = current.get()
-    if handover is None or handover.over:
+def _take_leg(name: str) -> Leg:
+    leg = running_leg()
+    if leg is None:
         raise RuntimeError(
             f"{name} is @interactive, so it runs only in a request to a protected server. "
             "Call mrtr_state.protect(server), or mrtr_state.testing.run in a test."
         )
-    if handover.report:
+    if leg.report:
         raise RuntimeError(f"A request has one flow. Pass it to {name} as an argument.")
-    handover.report = Report(Effect.BEGUN)  # until the flow ends, and its journal says otherwise
-    return handover
+    leg.report = FlowReport(Effect.STARTED)  # until the flow ends, and its journal says otherwise
+    return leg

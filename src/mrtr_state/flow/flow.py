@@ -9,15 +9,15 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
-from ..callbacks import awaited, off_loop
-from ..policy import check_seconds
-from ..protocol import InvalidAnswer, Json
-from ..tokens import digest
-from ..validation.answers import ROOTS, SAMPLE
-from ..validation.results import Roots, Sample
+from ..core.callbacks import awaited, off_loop
+from ..core.policy import check_seconds
+from ..core.protocol import InvalidAnswer, Json
+from ..core.tokens import digest
+from ..core.validation.answers import ROOTS, SAMPLE
+from ..core.validation.results import Roots, Sample
 from . import requests, values
-from .journal import How, Kind, Note
-from .playback import Playback
+from .journal import How, JournalEntry, Kind
+from .replayer import Replayer
 from .requests import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,8 +33,8 @@ def _in_order(method: F, *, acts: bool = False) -> F:
 
     @functools.wraps(method)
     def enlist(self: "Flow", /, *args: Any, **kwargs: Any) -> Any:
-        ready = functools.partial(self._playback.may_begin, args[0]) if acts and args else None
-        return self._playback.order.enlist(lambda: method(self, *args, **kwargs), asks=asks, ready=ready)
+        ready = functools.partial(self._replayer.may_begin, args[0]) if acts and args else None
+        return self._replayer.sequencer.enlist(lambda: method(self, *args, **kwargs), asks=asks, ready=ready)
 
     return cast(F, enlist)
 
@@ -50,8 +50,8 @@ class Flow:
     A question returns an accepted answer or raises `Declined`.
     """
 
-    def __init__(self, playback: Playback) -> None:
-        self._playback = playback
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> NoReturn:
@@ -66,7 +66,7 @@ class Flow:
 
         schema = requests.schema_of(model)
 
-        async def judge(note: Note, content: Json) -> M:
+        async def judge(note: JournalEntry, content: Json) -> M:
             if note.settled and note.value:
                 return values.thawed(model, note.value)
             answer = values.validated(model, content, schema)
@@ -75,7 +75,7 @@ class Flow:
             note.value = values.frozen(answer)
             return answer
 
-        return await self._playback.answer(key, "ask", requests.form(message, schema), judge)
+        return await self._replayer.answer(key, "ask", requests.form(message, schema), judge)
 
     @_in_order
     async def choose(
@@ -89,18 +89,18 @@ class Flow:
         field = requests.choices(options, "oneOf") | ({"default": fallback} if fallback in options else {})
         request = requests.one_field(message, key, field)
 
-        async def judge(note: Note, content: Json) -> str:
+        async def judge(note: JournalEntry, content: Json) -> str:
             if not note.settled and content[key] not in options:
                 raise InvalidAnswer(_GONE)
             return cast(str, content[key])
 
-        def stand_in(earlier: Note | None) -> Json | None:
+        def stand_in(earlier: JournalEntry | None) -> Json | None:
             offered = self._offer(key, options)
             if not ask_if_one and earlier is None and len(offered) == 1 and (fallback or offered[0]) == offered[0]:
                 return {key: offered[0]}
-            return {key: fallback} if fallback in offered and not self._playback.can_ask(request) else None
+            return {key: fallback} if fallback in offered and not self._replayer.can_ask(request) else None
 
-        return await self._playback.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
+        return await self._replayer.answer(key, "choose", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
     async def choose_many(
@@ -109,29 +109,29 @@ class Flow:
         """Ask for some of `options`. Each comes back at most once."""
         request = requests.one_field(message, key, requests.several(options, at_least, at_most))
 
-        async def judge(note: Note, content: Json) -> list[str]:
+        async def judge(note: JournalEntry, content: Json) -> list[str]:
             if not note.settled and not set(content[key]) <= set(options):
                 raise InvalidAnswer(_GONE)
             if not note.settled and not at_least <= len(content[key]) <= (at_most or len(options)):
                 raise InvalidAnswer("The number that you may choose has changed.")
             return list(content[key])
 
-        def stand_in(earlier: Note | None) -> None:
+        def stand_in(earlier: JournalEntry | None) -> None:
             if len(self._offer(key, options)) < at_least:
-                self._playback.decline(key, "no_options")
+                self._replayer.decline(key, "no_options")
 
-        return await self._playback.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
+        return await self._replayer.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
     async def confirm(self, key: str, message: str) -> None:
         """Return, with no value, only after an explicit yes to exactly this message. A no raises `Declined`."""
 
-        async def judge(note: Note, content: Json) -> None:
+        async def judge(note: JournalEntry, content: Json) -> None:
             if content[key] is not True:
-                self._playback.decline(key, "decline")
+                self._replayer.decline(key, "decline")
 
         request = requests.one_field(message, key, {"type": "boolean", "title": "Confirm"})
-        await self._playback.answer(key, "confirm", request, judge)
+        await self._replayer.answer(key, "confirm", request, judge)
 
     @_in_order
     async def visit(
@@ -140,7 +140,7 @@ class Flow:
         """Send the user to `url`. An accept only says that it was opened, so `done` is polled for `wait` seconds."""
         check_seconds("wait", wait, zero=True)
 
-        async def judge(note: Note, content: Json) -> None:
+        async def judge(note: JournalEntry, content: Json) -> None:
             loop = asyncio.get_running_loop()
             deadline = loop.time() + wait
             while not (note.value or await off_loop(done)):
@@ -149,7 +149,7 @@ class Flow:
                 await asyncio.sleep(min(0.25, deadline - loop.time()))
             note.value = True
 
-        await self._playback.answer(key, "visit", requests.link(message, url), judge)
+        await self._replayer.answer(key, "visit", requests.link(message, url), judge)
 
     @_in_order
     async def sample(
@@ -200,11 +200,14 @@ class Flow:
 
         `bind` is a SQLAlchemy `Engine` or `sessionmaker`, sync or async. `fn` must not commit.
         """
-        from .transactions import transaction
+        try:
+            from .transactions import transaction
+        except ImportError:
+            raise ImportError("flow.transact needs the sql extra: install mrtr-state[sql].") from None
 
         codec = values.result_codec(key, fn)
-        action = transaction(self._playback.turn, key, bind, codec, fn, args, kwargs)
-        return await self._playback.step(key, "transact", codec, action, (args, kwargs))
+        action = transaction(self._replayer.leg, key, bind, codec, fn, args, kwargs)
+        return await self._replayer.step(key, "transact", codec, action, (args, kwargs))
 
     @overload
     async def remember(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -213,28 +216,28 @@ class Flow:
     @_in_order
     async def remember(self, key: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `step`, for a read such as a clock. It settles nothing, and does not count as an effect."""
-        return await self._playback.read(key, values.result_codec(key, fn), lambda: self._call(fn, args, kwargs))
+        return await self._replayer.read(key, values.result_codec(key, fn), lambda: self._call(fn, args, kwargs))
 
     def idempotency_key(self, name: str) -> str:
         """A key for a downstream API: the same on every leg of this flow and after a crash, and in no other flow."""
-        return digest(self._playback.turn.seed.hex(), name)[:16].hex()
+        return digest(self._replayer.leg.seed.hex(), name)[:16].hex()
 
     async def _step(self, key: str, how: How, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         async def action() -> str:
             return values.stored(key, codec, await self._call(fn, args, kwargs))
 
         codec = values.result_codec(key, fn)
-        return await self._playback.step(key, how, codec, action, (args, kwargs))
+        return await self._replayer.step(key, how, codec, action, (args, kwargs))
 
     def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Awaitable[Any]:
-        return off_loop(functools.partial(fn, *args, **kwargs), self._playback.turn.deadline)
+        return off_loop(functools.partial(fn, *args, **kwargs), self._replayer.leg.deadline)
 
     def _offer(self, key: str, options: Options) -> list[str]:
-        offered = self._playback.offered[key] = list(dict.fromkeys(options))
-        return offered or self._playback.decline(key, "no_options")
+        offered = self._replayer.offered[key] = list(dict.fromkeys(options))
+        return offered or self._replayer.decline(key, "no_options")
 
     async def _typed(self, key: str, kind: Kind, request: Json, model: type[M]) -> M:
-        async def judge(note: Note, content: object) -> M:
+        async def judge(note: JournalEntry, content: object) -> M:
             return model.model_validate(note.answer)
 
-        return await self._playback.answer(key, kind, request, judge)
+        return await self._replayer.answer(key, kind, request, judge)

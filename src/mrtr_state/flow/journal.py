@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..protocol import Effect, Json, jsontext
+from ..core.protocol import Effect, Json, jsontext
 
 Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember"]
 
@@ -22,7 +22,7 @@ class FlowTypeError(FlowError, TypeError):
     """The handler passed something that a flow call cannot use."""
 
 
-class Note(msgspec.Struct, omit_defaults=True):
+class JournalEntry(msgspec.Struct, omit_defaults=True):
     kind: Kind
     fingerprint: str = ""
     """Of the question as it was asked, or of a step's arguments."""
@@ -44,7 +44,7 @@ class Note(msgspec.Struct, omit_defaults=True):
 
 class Journal(msgspec.Struct):
     format: Literal[1] = 1
-    notes: dict[str, Note] = {}
+    notes: dict[str, JournalEntry] = {}
     pending: str | None = None
     crashed: bool = False
     """Whether a leg died and was taken over. It may have had effects that are not noted."""
@@ -86,7 +86,7 @@ class Journal(msgspec.Struct):
         return {key for key, note in self.notes.items() if note.answer is not None or note.kind == "step"}
 
     def effect(self) -> Effect:
-        return Effect.BEGUN if self.crashed or self.steps() else Effect.NONE
+        return Effect.STARTED if self.crashed or self.steps() else Effect.NONE
 
     def steps(self) -> list[str]:
         return [key for key, note in self.notes.items() if note.kind == "step"]

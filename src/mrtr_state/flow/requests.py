@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel, PydanticUserError
 
-from ..protocol import Json
-from ..validation.answers import ELICIT
-from ..validation.schemas import branches
+from ..core.protocol import Json
+from ..core.validation.answers import ELICIT
+from ..core.validation.schemas import branches
 from .journal import FlowTypeError
 
 Options = list[str] | tuple[str, ...] | Mapping[str, str]

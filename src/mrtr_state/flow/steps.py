@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 
-from ..callbacks import NoThread
-from ..guard.turn import Turn
-from ..ledger.records import Checkpoint, Ruling
-from ..protocol import NoEffect, Refused, limits, replace
-from .journal import FlowError, How, Journal, Note
-from .order import Halt
+from ..core.callbacks import NoThread
+from ..core.ledger.records import Checkpoint, Resolution
+from ..core.protocol import NoEffect, Refused, limits, replace
+from ..core.request import Leg
+from .journal import FlowError, How, Journal, JournalEntry
+from .sequencer import Halt
 from .values import Codec
 
 _KEY_LIFE = 23 * 3_600_000  # ms. Services forget an idempotency key after a day.
@@ -24,21 +24,21 @@ class RolledBack(Exception):
 class Steps:
     """The steps of one leg."""
 
-    def __init__(self, turn: Turn, journal: Journal, *, resume: bool) -> None:
-        self._turn, self._journal, self._resume = turn, journal, resume
+    def __init__(self, leg: Leg, journal: Journal, *, resume: bool) -> None:
+        self._leg, self._journal, self._resume = leg, journal, resume
         self.failed: str | None = None
         self.harmless: BaseException | None = None
         """The failure of a step that did not act."""
         self.repeatable: BaseException | None = None
         """The failure of a step that a retry may try again."""
         self._built_on_failure = self._too_large = False
-        self._found = turn.start.dead.checkpoint if turn.start.dead else None
+        self._found = leg.start.dead.checkpoint if leg.start.dead else None
         if self._found and self._found.ruling:
             self._take(self._found, self._found.ruling)
-        if turn.claim and turn.claim.record.resumes != resume:
-            turn.claim.record = replace(turn.claim.record, resumes=resume)
+        if leg.claim and leg.claim.record.resumes != resume:
+            leg.claim.record = replace(leg.claim.record, resumes=resume)
 
-    def _take(self, found: Checkpoint, ruling: Ruling) -> None:
+    def _take(self, found: Checkpoint, ruling: Resolution) -> None:
         """Into the journal at once, since the handler may ask or die before it gets to that step."""
         for key in [key for key in self._journal.steps() if _text(key) == found.doubt]:
             if ruling.result is None:
@@ -48,7 +48,7 @@ class Steps:
                     self._journal.notes[key], how="step", began=0, ruled=ruling.result.decode()
                 )
 
-    def settled(self, key: str, note: Note, codec: Codec) -> bool:
+    def settled(self, key: str, note: JournalEntry, codec: Codec) -> bool:
         """Whether the operator has given this step, which is in doubt, its result."""
         if ruled := note.ruled:
             note.ruled = None
@@ -68,8 +68,10 @@ class Steps:
     async def run(self, key: str, how: How, fingerprint: str, action: Callable[[], Awaitable[str]]) -> str:
         """Returns the result as the journal has it."""
         notes, earlier = self._journal.notes, self._journal.notes.get(key)
-        began = (earlier and earlier.began) or (self._now() if how == "ensure" else 0)
-        note = notes[key] = Note("step", fingerprint, how=how, began=began)
+        began = earlier.began if earlier else 0
+        if how == "ensure" and not began:
+            began = self._now()
+        note = notes[key] = JournalEntry("step", fingerprint, how=how, began=began)
         self._built_on_failure |= self.failed is not None
         self.repeatable = None
         try:
@@ -81,13 +83,17 @@ class Steps:
             text = note.value = await action()
         except BaseException as raised:
             error = raised.error if isinstance(raised, RolledBack) else raised
-            acted = not (error is not raised or (isinstance(error, NoEffect) and not error.inner))
+            rolled_back = isinstance(raised, RolledBack)
+            says_no_effect = isinstance(error, NoEffect) and not error.inner
+            acted = not (rolled_back or says_no_effect)
             self.failed = key
             if not acted:
                 self._take_back(key, earlier)
                 self.harmless = error
-            final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
-            if (how != "step" or not acted) and not final and self._resume and not self._built_on_failure:
+            is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
+            is_safe_to_repeat = how != "step" or not acted
+            can_resume = self._resume and not self._built_on_failure
+            if is_safe_to_repeat and can_resume and not is_final:
                 self.repeatable = error
             await self._done(key, "failed" if acted or earlier else "no_effect")
             raise error from error.__cause__
@@ -95,29 +101,29 @@ class Steps:
         return text
 
     def note(self) -> None:
-        if self._turn.claim and (self._journal.steps() or self._turn.claim.record.checkpoint):
-            self._turn.claim.note(self._progress)
+        if self._leg.claim and (self._journal.steps() or self._leg.claim.record.checkpoint):
+            self._leg.claim.note(self._progress)
 
     async def _checkpoint(self, key: str) -> None:
-        if not self._turn.claim:
+        if not self._leg.claim:
             return
         try:
-            await self._turn.claim.checkpoint(self._progress)
+            await self._leg.claim.checkpoint(self._progress)
         except Refused:
             raise Halt(Refused("in_progress", f"Step {key!r} could not be recorded, so it did not run.")) from None
 
     async def _done(self, key: str, outcome: str) -> None:
         self.note()
-        if self._turn.audit:
-            await self._turn.audit.stepped(key, outcome)
+        if self._leg.request.audit:
+            await self._leg.request.audit.stepped(key, outcome)
 
-    def _take_back(self, key: str, earlier: Note | None) -> None:
+    def _take_back(self, key: str, earlier: JournalEntry | None) -> None:
         """This try did not act. An earlier one stays in doubt."""
         if earlier is None:
             del self._journal.notes[key]
 
     def _progress(self) -> Checkpoint:
-        finished, doubt, note = [], None, Note("step", how="ensure")
+        finished, doubt, note = [], None, JournalEntry("step", how="ensure")
         for key, each in self._journal.notes.items():
             if each.kind == "step" and each.value is None:
                 doubt, note = key, each
@@ -127,15 +133,20 @@ class Steps:
         state = None if self._built_on_failure or self._too_large else self._journal.dump().encode()
         if state and len(state) > limits.STATE_BYTES:
             state, self._too_large = None, True
-        ruling = Ruling(note.ruled.encode()) if note.ruled and self._resume else None
-        until = note.began and note.began + _KEY_LIFE
+        ruling = Resolution(note.ruled.encode()) if note.ruled and self._resume else None
         return Checkpoint(
-            self._turn.seed, state, tuple(finished[-_NAMED:]), doubt and _text(doubt), note.how != "step", until, ruling
+            self._leg.seed,
+            state,
+            finished=tuple(finished[-_NAMED:]),
+            doubt=None if doubt is None else _text(doubt),
+            repeatable=note.how != "step",
+            until=note.began + _KEY_LIFE if note.began else 0,
+            ruling=ruling,
         )
 
     def _now(self) -> int:
-        assert self._turn.ledger
-        return self._turn.ledger.now()
+        assert self._leg.request.ledger
+        return self._leg.request.ledger.now()
 
 
 def _text(key: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from ..protocol import SCALARS, InvalidAnswer, Json, jsontext
+from ..core.protocol import SCALARS, InvalidAnswer, Json, jsontext
 from .journal import FlowError, FlowTypeError
 
 M = TypeVar("M", bound=BaseModel)

@@ -1,20 +1,23 @@
 """The record of the latest call with a binding. It is claimed and renewed like a flow's, and holds no question."""
 
 import asyncio
-import contextlib
-import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from ..ledger.claims import Claim
-from ..ledger.ledger import LOOKS, Ledger
-from ..ledger.moves import Ending
-from ..ledger.records import Record, Seen
-from ..protocol import Effect, Json, Refused, Value, jsontext, limits, outcomes, replace
-from ..tokens import Binding, digest, milliseconds, pack
+from ..core.ledger.claims import Claim
+from ..core.ledger.endings import kept_reply
+from ..core.ledger.ledger import LOOKS, Ledger
+from ..core.ledger.moves import LegResult
+from ..core.ledger.records import Record, StoredRecord
+from ..core.protocol import Effect, Json, Refused, Value, jsontext, outcomes, replace
+from ..core.request import Proceed
+from ..core.tokens import Binding, digest, milliseconds, pack
+
+WindowRecord = Record
+"""Its `expires` is when the latest call ended."""
 
 
-class Earlier(Value, frozen=True):
+class PreviousCall(Value, frozen=True):
     """What became of the latest call. `version` is empty if there was none."""
 
     version: bytes = b""
@@ -31,85 +34,77 @@ class Window:
     def __init__(self, ledger: Ledger, binding: Binding, seconds: float, seed: bytes, *, keeps_content: bool) -> None:
         """As the flow with this `seed` sees it."""
         self._flow = digest("repeat window", seed.hex())[:16]
-        self._ledger, self.seconds, self._keeps_content = ledger, seconds, keeps_content
+        self._ledger, self._seconds, self._keeps_content = ledger, seconds, keeps_content
         self._id = digest("repeat window", pack(binding).hex())
         # It outlives the window by as long as a question does, whose yes must find what ran meanwhile.
         retain = seconds + ledger.ttl
-        self._running = Record("running", binding, retain, lease=ledger.lease, is_window=True, last_flow=self._flow)
+        self._running = WindowRecord(
+            "running", binding, retain, lease=ledger.lease, is_window=True, last_flow=self._flow
+        )
 
-    async def look(self, *, wait: bool = True) -> Earlier:
+    async def look(self, *, wait: bool = True) -> PreviousCall:
         seen = await self._ledger.records.read(self._id)
-        return self._earlier(await self._at_rest(seen, self._deadline()) if wait else seen)
+        return self._previous(await self._at_rest(seen, self._deadline()) if wait else seen)
 
-    async def claim(self, may_follow: Callable[[Earlier], bool]) -> Claim | Earlier:
+    async def claim(self, may_follow: Callable[[PreviousCall], bool]) -> Claim | PreviousCall:
         """Wait for a call that is running, and take its place if `may_follow` says so."""
         seen, deadline = None, self._deadline()
         for _ in range(LOOKS):
             seen = await self._at_rest(seen, deadline)
-            if seen and not may_follow(earlier := self._earlier(seen)):
-                return earlier
-            claim = Claim(self._ledger.keeper, self._id, seen and self._as_ended(seen), self._running)
-            if (found := await claim.stake(despite_doubt=True)) is True:
+            if seen and not may_follow(previous := self._previous(seen)):
+                return previous
+            claim = self._ledger.new_claim(self._id, seen and self._as_ended(seen), self._running)
+            if (found := await claim.acquire(despite_doubt=True)) is True:
                 return claim
             seen = found
         raise Refused("in_progress")
 
-    async def claim_again(self, saw: bytes | None) -> Claim | Earlier:
+    async def claim_again(self, saw: bytes | None) -> Claim | PreviousCall:
         """For a later leg. Its flow gives way if another has made the same call since the version that it `saw`."""
 
-        def may_follow(earlier: Earlier) -> bool:
-            is_known = saw in (None, earlier.version) or earlier.flow == self._flow
-            return is_known or earlier.seconds_ago >= self.seconds
+        def may_follow(previous: PreviousCall) -> bool:
+            is_known = saw in (None, previous.version) or previous.flow == self._flow
+            return is_known or self.has_passed(previous)
 
         return await self.claim(may_follow)
 
-    async def hold(self, claim: Claim, run: Callable[[], Awaitable[Ending]], *, has_answers: bool = False) -> Ending:
+    async def hold(self, claim: Claim, run: Proceed, *, has_answers: bool) -> LegResult:
         """Unlike a flow's leg, this one can be cancelled: the user may mean it."""
-        ending, version, counts = None, os.urandom(16), True
-        try:
-            ending = await claim.hold(run, None)
-            counts = _may_have_acted(ending, has_answers=has_answers)
-            if not ending.continuation:
-                return ending
-            before = claim.before.version if claim.before else b""
-            return replace(ending, continuation=replace(ending.continuation, saw=version if counts else before))
-        finally:
-            last_write = (version, self._ended(ending)) if counts else claim.restored()
-            closing = self._ledger.background.start(self._close(claim, *last_write))
-            if ending:
-                await asyncio.shield(closing)
 
-    async def _close(self, claim: Claim, version: bytes, record: Record | None) -> None:
-        with contextlib.suppress(Refused):  # The reply is true whether or not it gets recorded.
-            await claim.finish(version, record)
+        def last_record(result: LegResult | None) -> WindowRecord | None:
+            if result and not _may_have_acted(result, has_answers=has_answers):
+                return None
+            return replace(self._running, phase="ended", lease=0, expires=self._ledger.now(), reply=self._kept(result))
 
-    def _ended(self, ending: Ending | None) -> Record:
-        now = milliseconds(self._ledger.clock())
-        return replace(self._running, phase="ended", lease=0, expires=now, reply=self._kept(ending))
+        result, version = await self._ledger.run_under(claim, run, last_record)
+        if not result.continuation:
+            return result
+        return replace(result, continuation=replace(result.continuation, saw=version))
 
-    def _kept(self, ending: Ending | None) -> bytes | None:
-        if not (ending and ending.reply and "result" in ending.reply):
+    def has_passed(self, previous: PreviousCall) -> bool:
+        return previous.seconds_ago >= self._seconds
+
+    def _kept(self, result: LegResult | None) -> bytes | None:
+        """What a repeat is told of this call."""
+        if not (result and result.reply and "result" in result.reply):
             return None
-        if ending.continuation:
+        if result.continuation:
             return jsontext.dumps({"result": {"isError": True, "unfinished": True}})
-        result = ending.reply["result"]
-        kept = {"isError": bool(result.get("isError")), "task": outcomes.is_task(ending.reply) or "task" in result}
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            if self._keeps_content and isinstance(content := result.get("content"), list):
-                whole = jsontext.dumps({"result": {**kept, "content": content}})
-                if len(whole) <= limits.REPLY_BYTES:
-                    return whole
-        return jsontext.dumps({"result": kept})
+        reply = result.reply["result"]
+        kept = {"isError": bool(reply.get("isError")), "task": outcomes.is_task(result.reply) or "task" in reply}
+        if self._keeps_content and isinstance(reply.get("content"), list):
+            return kept_reply({"result": {**kept, "content": reply["content"]}}) or kept_reply({"result": kept})
+        return kept_reply({"result": kept})
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._ledger.wait
 
-    async def _at_rest(self, seen: Seen | None, deadline: float) -> Seen | None:
+    async def _at_rest(self, seen: StoredRecord | None, deadline: float) -> StoredRecord | None:
         while seen and seen.alive:
             seen = await self._ledger.waiting.change(self._id, seen, deadline)
         return seen
 
-    def _as_ended(self, seen: Seen) -> Seen:
+    def _as_ended(self, seen: StoredRecord) -> StoredRecord:
         """A dead call ended with its lease. `expires` holds the time of the end."""
         record = seen.record or replace(self._running, lease=0)
         if record.phase != "ended":
@@ -117,14 +112,14 @@ class Window:
             record = replace(record, phase="ended", expires=ended_at)
         return replace(seen, record=record)
 
-    def _earlier(self, seen: Seen | None) -> Earlier:
+    def _previous(self, seen: StoredRecord | None) -> PreviousCall:
         if seen is None:
-            return Earlier()
+            return PreviousCall()
         record = self._as_ended(seen).record
         assert record
         result: Json = jsontext.loads(record.reply)["result"] if record.reply else {"isError": True}
         content = tuple(result.get("content", ())) if self._keeps_content else ()
-        return Earlier(
+        return PreviousCall(
             seen.version,
             max(0, self._ledger.clock() - record.expires / 1000),
             not result["isError"],
@@ -135,8 +130,8 @@ class Window:
         )
 
 
-def _may_have_acted(ending: Ending, *, has_answers: bool) -> bool:
+def _may_have_acted(result: LegResult, *, has_answers: bool) -> bool:
     """A hand-written handler is trusted to do nothing before its first question, and only before that one."""
-    if ending.continuation and ending.effect is Effect.UNSEEN:
+    if result.continuation and result.effect is Effect.UNKNOWN:
         return has_answers
-    return ending.effect > Effect.NONE
+    return result.effect > Effect.NONE

@@ -2,8 +2,8 @@
 
 import json
 
-from ..protocol import Call
-from .window import Earlier
+from ..core.protocol import Call
+from .window import PreviousCall
 
 _CHARACTERS = 500  # of one value
 _ARGUMENTS = 40
@@ -18,14 +18,14 @@ def default_question(call: Call) -> str:
     return "\n".join([f"Run the tool {_shown(call.name)}{' with these arguments' * bool(lines)}?", *lines])
 
 
-def repeat_notice(earlier: Earlier) -> str:
-    seconds = round(earlier.seconds_ago)
+def repeat_notice(previous: PreviousCall) -> str:
+    seconds = round(previous.seconds_ago)
     ago = f"{seconds} second{'s' * (seconds != 1)} ago"
-    if earlier.became_task:
+    if previous.became_task:
         return f"The same call started a task {ago}."
-    if earlier.is_unfinished:
+    if previous.is_unfinished:
         return f"The same call stopped at a question {ago}, and a part of it may have run."
-    if earlier.succeeded:
+    if previous.succeeded:
         return f"The same call already ran {ago}."
     return f"The same call failed or was cut off {ago}, and may have run."
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .contract import Entry, Store, StoreError
+from ..core.store import Entry, Store, StoreError
 from .memory import MemoryStore
 from .sqlite import SQLiteStore
 

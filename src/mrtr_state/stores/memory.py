@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from .contract import Entry, StoreFull
+from ..core.store import Entry, StoreFull
 
 _OVERHEAD = 512  # bytes of Python objects around an entry's data
 _SMALL = 256  # bytes, by which a claim may always grow its record

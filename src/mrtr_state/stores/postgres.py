@@ -6,7 +6,7 @@ import itertools
 import os
 from typing import Any, Literal
 
-from .contract import PAGE, Entry, Page, StoreError, StoreFull
+from ..core.store import PAGE, Entry, Page, StoreError, StoreFull
 
 try:
     import psycopg

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from .contract import PAGE, Entry, Page
+from ..core.store import PAGE, Entry, Page
 from .sqlite_writer import Writer
 
 T = TypeVar("T")

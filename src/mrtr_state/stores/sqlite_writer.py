@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from .contract import StoreError, StoreFull
+from ..core.store import StoreError, StoreFull
 
 T = TypeVar("T")
 

@@ -1,8 +1,9 @@
-"""Choosing a store by URL."""
+"""Choosing a store, by URL or from the settings."""
 
+import os
 from urllib.parse import unquote
 
-from .contract import Store
+from ..core.store import Store
 from .memory import MemoryStore
 from .sqlite import SQLiteStore
 
@@ -29,3 +30,29 @@ def open_store(url: str) -> Store | None:
         'store= or MRTR_STATE_STORE must be "memory://", "sqlite:///relative/path", "sqlite:////absolute/path", '
         '"redis://host", "rediss://host", "postgresql://host/database" or "none", without quotes.'
     )
+
+
+def choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:
+    if store is None:
+        if has_keys:
+            raise ValueError(
+                "With keys and no store, workers would share tokens but not records. Pass store=, or set "
+                "MRTR_STATE_STORE for Guard.from_env: "
+                '"redis://host", "postgresql://host/database", '
+                '"sqlite:///path", "memory://" for one process, or "none" to do without single use.'
+            )
+        if any(os.environ.get(name, "").strip() for name in ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")):
+            raise ValueError(
+                "MRTR_STATE_KEYS or MRTR_STATE_STORE is set, and this guard would ignore it. Use Guard.from_env(...), "
+                'or pass store="memory://" for one process.'
+            )
+        return MemoryStore()
+    if not isinstance(store, (str, Store)):
+        raise TypeError("store must be a URL, or an object with read, swap and aclose.")
+    chosen = open_store(store) if isinstance(store, str) else store
+    if not has_keys and chosen is not None and not isinstance(chosen, MemoryStore):
+        raise ValueError(
+            "A shared store needs keys that all workers share. Pass keys=, or set MRTR_STATE_KEYS for "
+            "Guard.from_env; make a key with `mrtr-state keygen`."
+        )
+    return chosen

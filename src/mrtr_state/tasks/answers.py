@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from ..guard.questions import Asking, cut_short, receive
-from ..policy import Policy
-from ..protocol import Call, Effect, Json
-from ..validation.answers import check_questions, with_reason
-from .state import State
+from ..core.policy import Policy
+from ..core.protocol import Call, Effect, Json
+from ..core.questions import Asking, receive, refuse
+from ..core.validation.answers import check_questions, with_reason
+from .state import TaskState
 
 _CLOSED = 256
 _WITHDRAWN = "The task was asked to stop, so your answer was withdrawn. It has not stopped."
@@ -20,7 +20,7 @@ def open_questions(task: Json) -> Json:
     return requests if isinstance(requests, dict) else {}
 
 
-def shown(state: State, task: Json) -> Json:
+def shown(state: TaskState, task: Json) -> Json:
     """The server's account of a task, as the client gets it. A key that stayed open would be answered again."""
     bare = {name: value for name, value in task.items() if name != "inputRequests"}
     if state.gave_up:
@@ -39,13 +39,13 @@ def shown(state: State, task: Json) -> Json:
     return {**bare, "inputRequests": left} if left else {**bare, "status": "working"}
 
 
-def is_whole(state: State, task: Json) -> bool:
+def is_whole(state: TaskState, task: Json) -> bool:
     """Whether the held answers are all that the server still wants, as when it has withdrawn a question."""
     wanted = open_questions(task).keys() - set(state.closed)
     return bool(wanted) and wanted <= state.held.keys()
 
 
-def withdrawn(state: State) -> Json:
+def withdrawn(state: TaskState) -> Json:
     """The changes to the state when its task is cancelled. A server may go on all the same, and must then ask anew."""
     dropped = state.won.keys() | state.held.keys()
     again = state.again | {key: (_new_key(), _WITHDRAWN) for key in dropped}
@@ -53,7 +53,7 @@ def withdrawn(state: State) -> Json:
     return {"won": {}, "held": {}, "again": again, "closed": closed, "yeses": ()}
 
 
-def is_a_late_no(state: State, responses: Mapping[str, Any]) -> bool:
+def is_a_late_no(state: TaskState, responses: Mapping[str, Any]) -> bool:
     """Whether they say no to a question that has its yes. To acknowledge that would hide that the yes stands."""
     return any(_is_no(responses.get(key)) for key in state.yeses)
 
@@ -71,7 +71,7 @@ def _new_key() -> str:
     return f"mrtr-state-{secrets.token_hex(12)}"
 
 
-async def judged(state: State, requests: Json, responses: Any, call: Call, policy: Policy, *, later: bool) -> Json:
+async def judged(state: TaskState, requests: Json, responses: Any, call: Call, policy: Policy, *, later: bool) -> Json:
     """The changes to the state. With `later`, the task's worker runs `check`, and says when the count starts anew."""
     unsent = {key: answer for key, answer in state.won.items() if key in requests}
     requests = {key: request for key, request in requests.items() if key not in state.closed}
@@ -88,7 +88,7 @@ async def judged(state: State, requests: Json, responses: Any, call: Call, polic
     rules = policy if whole and not later else dataclasses.replace(policy, check=None)
     asking = await receive(call, rules, Asking(answered, held, tries), fresh)
     if refused := asking.dead_end():
-        ending = cut_short(call, refused, Effect.UNSEEN)
+        ending = refuse(call, refused, Effect.UNKNOWN)
         assert ending.reply
         return {"gave_up": {"resultType": "complete", **ending.reply["result"]}, "held": {}, "again": {}}
     again = {key: alias for key, alias in again.items() if key not in fresh}

@@ -5,12 +5,13 @@ listed, settled or freed, and a retry takes it over. The task that this retry ma
 """
 
 import os
-from collections.abc import Callable
 
-from ..ledger.ledger import LOOKS, Ledger, progress, unknown
-from ..ledger.moves import standing
-from ..ledger.records import Record, Seen
-from ..protocol import Call, Json, Refused, jsontext, limits, outcomes, replace
+from ..core.ledger.endings import kept_reply, summary_of
+from ..core.ledger.ledger import Ledger, progress, unknown
+from ..core.ledger.moves import standing
+from ..core.ledger.records import Record, StoredRecord
+from ..core.ledger.revisions import revise_handle, stop_dead_leg
+from ..core.protocol import Call, Json, Refused, jsontext, outcomes, replace
 from .state import Task, TaskRecords
 
 RENEWALS = 8
@@ -33,7 +34,9 @@ class Origins:
             return task
         lifetime = max(lifetime, task.record.retain)
         retain = with_margin(lifetime) if task.state.retain else 0
-        await self._rewrite(_flow(task), task.id, lambda origin: replace(origin, retain=retain, task_in_doubt=False))
+        await revise_handle(
+            self._records, _flow(task), task.id, lambda origin: replace(origin, retain=retain, handle_in_doubt=False)
+        )
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
 
     async def keep_result(self, task: Task, reply: Json) -> None:
@@ -43,13 +46,12 @@ class Origins:
             run = await self._latest_run(task)
             if await self.take_back(task, run):
                 return
-        data = jsontext.dumps(reply)
-        kept = data if len(data) <= limits.REPLY_BYTES else None
+        kept = kept_reply(reply)
 
         def with_result(origin: Record) -> Record:
-            return replace(_with_steps(origin, task, run), reply=kept, retain=task.state.retain, task_in_doubt=False)
+            return replace(_with_steps(origin, task, run), reply=kept, retain=task.state.retain, handle_in_doubt=False)
 
-        await self._rewrite(_flow(task), task.id, with_result)
+        await revise_handle(self._records, _flow(task), task.id, with_result)
         await self._tasks.change(task, flow="")
 
     async def mark_gone(self, flow: bytes, id: str, task: Task | None) -> bool:
@@ -59,7 +61,9 @@ class Origins:
             raise Refused("in_progress", "Its task is still running.")
         if task and await self.take_back(task, run):
             return False
-        return await self._rewrite(flow, id, lambda origin: replace(_with_steps(origin, task, run), task_in_doubt=True))
+        return await revise_handle(
+            self._records, flow, id, lambda origin: replace(_with_steps(origin, task, run), handle_in_doubt=True)
+        )
 
     async def take_back_if_settled(self, task: Task) -> bool:
         """A task that was cancelled goes on only by the operator's word."""
@@ -67,16 +71,16 @@ class Origins:
         checkpoint = run.record.checkpoint if run and run.record else None
         return bool(checkpoint and checkpoint.ruling) and await self.take_back(task, run)
 
-    async def take_back(self, task: Task, run: Seen | None) -> bool:
+    async def take_back(self, task: Task, run: StoredRecord | None) -> bool:
         """End a run that is dead, and give its checkpoint to the task's key. False if there is no such run or key."""
         if run and standing(run) == "dead":
             run = await self._stop(task, run)
-        if not (run and run.record and _is_stopped(run.record) and task.state.flow and task.state.retain):
+        if not (run and run.record and _is_stopped(run.record) and task.key_record):
             return False
         stopped, flow = run.record, _flow(task)
         if not stopped.moved_to:
-            await self._rewrite(flow, task.id, lambda origin: _as_dead_leg(origin, task, run))
-            moved = replace(stopped, moved_to=flow, checkpoint=stopped.checkpoint and stopped.checkpoint.summary())
+            await revise_handle(self._records, flow, task.id, lambda origin: _as_dead_leg(origin, task, run))
+            moved = replace(stopped, moved_to=flow, checkpoint=summary_of(stopped))
             await self._records.swap(self._latest_key(task), run.version, os.urandom(16), moved)
         return True
 
@@ -89,50 +93,29 @@ class Origins:
         if await self._records.swap(self._tasks.run_key(id, 1), None, os.urandom(16), run) is not True:
             raise Refused("store_unavailable")
 
-    async def _stop(self, task: Task, run: Seen) -> Seen:
+    async def _stop(self, task: Task, run: StoredRecord) -> StoredRecord:
         """First, so that the queue and a retry can never both go on from one checkpoint."""
         assert run.record
-        named = _flow(task) if task.state.flow and task.state.retain else self._latest_key(task)
-        refused = unknown(named, "its task stopped without a result", progress(run.record))
-        reply = jsontext.dumps(outcomes.refusal(Call("tools/call", "", {}), refused))
-        stopped, version = replace(run.record, phase="ended", lease=0, reply=reply, task_in_doubt=True), os.urandom(16)
-        if await self._records.swap(self._latest_key(task), run.version, version, stopped) is not True:
-            raise Refused("in_progress")
-        return replace(run, version=version, record=stopped)
+        run_key = self._latest_key(task)
+        refused = unknown(task.key_record or run_key, "its task stopped without a result", progress(run.record))
+        return await stop_dead_leg(self._records, run_key, run, outcomes.refusal(Call("tools/call", "", {}), refused))
 
     def _latest_key(self, task: Task) -> bytes:
         return self._tasks.run_key(task.id, task.state.run)
 
-    async def _latest_run(self, task: Task) -> Seen | None:
+    async def _latest_run(self, task: Task) -> StoredRecord | None:
         return await self._records.read(self._latest_key(task))
-
-    async def _rewrite(self, flow: bytes, id: str, change: Callable[[Record], Record]) -> bool:
-        """False if that record does not replay this task's handle."""
-        seen = await self._records.read(flow) if flow else None
-        for _ in range(LOOKS):
-            if not (seen and seen.record and _holds_handle(seen.record, id)):
-                return False
-            record = change(replace(seen.record, phase="ended", lease=0, continuation=None))
-            if (found := await self._records.swap(flow, seen.version, os.urandom(16), record)) is True:
-                return True
-            seen = found
-        raise Refused("in_progress")
 
 
 def _flow(task: Task) -> bytes:
     return bytes.fromhex(task.state.flow)
 
 
-def _holds_handle(record: Record, id: str) -> bool:
-    reply = jsontext.loads(record.reply) if record.reply else {}
-    return outcomes.is_task(reply) and reply["result"]["taskId"] == id
-
-
 def _is_stopped(run: Record) -> bool:
-    return run.phase == "ended" and run.task_in_doubt
+    return run.phase == "ended" and run.handle_in_doubt
 
 
-def _with_steps(origin: Record, task: Task | None, run: Seen | None) -> Record:
+def _with_steps(origin: Record, task: Task | None, run: StoredRecord | None) -> Record:
     """With what the task is known to have done, so that `free` knows what it would repeat."""
     acted = bool(task and task.state.acted)
     if run and run.record:
@@ -145,10 +128,10 @@ def _with_steps(origin: Record, task: Task | None, run: Seen | None) -> Record:
     return origin
 
 
-def _as_dead_leg(origin: Record, task: Task, run: Seen) -> Record:
+def _as_dead_leg(origin: Record, task: Task, run: StoredRecord) -> Record:
     """The journal is hidden from the last release, whose retry would make a task that starts from the top."""
     assert run.record
-    dead = replace(_with_steps(origin, task, run), phase="running", reply=None, task_in_doubt=False)
+    dead = replace(_with_steps(origin, task, run), phase="running", reply=None, handle_in_doubt=False)
     dead = replace(dead, retain=task.state.retain, resumes=run.record.resumes, answers=None)
     checkpoint = run.record.checkpoint
     if checkpoint and checkpoint.state and not run.doubtful:

@@ -7,18 +7,22 @@ from typing import Any
 
 import msgspec
 
-from ..guard.config import Site
-from ..guard.keys import about
-from ..ledger.ledger import LOOKS, Ledger
-from ..ledger.records import Record, Seen
-from ..protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, replace
-from ..tokens import Binding, digest, text_digest
+from ..core.config import Config
+from ..core.keys import record_info
+from ..core.ledger.ledger import LOOKS, Ledger
+from ..core.ledger.records import Record, StoredRecord
+from ..core.protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, replace
+from ..core.tokens import Binding, digest, text_digest
 
 _DAY = 86_400
 _FOR_EVER = 1000 * 365 * _DAY
 
 
-class State(msgspec.Struct, frozen=True, omit_defaults=True):
+TaskRecord = Record
+"""Its `task` holds a `TaskState`, and its `retain` is the task's lifetime."""
+
+
+class TaskState(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     variant: str
     principal: str | None
@@ -55,9 +59,14 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Task(Value, frozen=True):
     id: str
-    seen: Seen
-    record: Record
-    state: State
+    seen: StoredRecord
+    record: TaskRecord
+    state: TaskState
+
+    @property
+    def key_record(self) -> bytes | None:
+        """The id of its idempotency key's record, until that has the result."""
+        return bytes.fromhex(self.state.flow) if self.state.flow and self.state.retain else None
 
     def call(self, now: Call) -> Call:
         """The call that made it, with the headers of the request that has come now."""
@@ -72,28 +81,28 @@ class Task(Value, frozen=True):
 
 
 class TaskRecords:
-    def __init__(self, site: Site, ledger: Ledger) -> None:
-        self._site, self._ledger, self._records = site, ledger, ledger.records
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        self._config, self._ledger, self._records = config, ledger, ledger.records
 
     def key(self, id: str) -> bytes:
-        return digest("task", self._site.bound_to.hex(), id)
+        return digest("task", self._config.bound_to.hex(), id)
 
     def run_key(self, id: str, number: int) -> bytes:
         """Of the record of one run of the task's function."""
         return digest("task run", self.key(id).hex(), number)
 
-    def new(self, handle: Json, call: Call, flow: bytes, retain: float) -> Record:
+    def new(self, handle: Json, call: Call, flow: bytes, retain: float) -> TaskRecord:
         """The record of the task that `call` has made. `flow` and `retain` are of the call's own record."""
         now = self._ledger.now()
-        state = State(
+        state = TaskState(
             call.name, call.variant, call.principal, dict(call.arguments), dict(call.meta), flow.hex(), retain
         )
         state = replace(state, created=_created(handle), renewed=now)
-        binding = Binding(self._site.bound_to, text_digest(call.principal), b"")
-        began = replace(about(call), began=now)
-        return Record("ended", binding, max(retain, lifetime(handle)), about=began, task=_dump(state))
+        binding = Binding(self._config.bound_to, text_digest(call.principal), b"")
+        began = replace(record_info(call), began=now)
+        return TaskRecord("ended", binding, max(retain, lifetime(handle)), about=began, task=_dump(state))
 
-    async def create(self, id: str, record: Record) -> None:
+    async def create(self, id: str, record: TaskRecord) -> None:
         version = os.urandom(16)
         found = await self._records.swap(self.key(id), None, version, record)
         if found is not True:  # A server that has restarted may use an id again.
@@ -109,7 +118,7 @@ class TaskRecords:
         seen = await self._records.read(self.key(id))
         if not (seen and seen.record and seen.record.task):
             return None
-        return Task(id, seen, seen.record, msgspec.convert(jsontext.loads(seen.record.task), State))
+        return Task(id, seen, seen.record, msgspec.convert(jsontext.loads(seen.record.task), TaskState))
 
     async def change(self, task: Task, **changes: Any) -> Task | None:
         """`None` if someone else changed it first."""
@@ -117,9 +126,9 @@ class TaskRecords:
         record = replace(task.record, task=_dump(state))
         if await self._records.swap(self.key(task.id), task.seen.version, version, record) is not True:
             return None
-        return replace(task, seen=Seen(version, record), record=record, state=state)
+        return replace(task, seen=StoredRecord(version, record), record=record, state=state)
 
-    async def update(self, task: Task, changes: Callable[[State], Json], *, retain: float = 0) -> Task:
+    async def update(self, task: Task, changes: Callable[[TaskState], Json], *, retain: float = 0) -> Task:
         """Make the changes, to whatever others have made of the task meanwhile. It is kept for at least `retain`."""
         current: Task | None = task
         for _ in range(LOOKS):
@@ -147,5 +156,5 @@ def _created(account: Json) -> float | None:
         return None
 
 
-def _dump(state: State) -> bytes:
+def _dump(state: TaskState) -> bytes:
     return jsontext.dumps(msgspec.structs.asdict(state))

@@ -5,8 +5,6 @@ The queue keeps the state between runs. It gets the continuation, encrypted for 
 
 import asyncio
 import contextlib
-import dataclasses
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,20 +12,19 @@ from typing import Any
 
 import msgspec
 
-from ..guard.admission import Admitted
-from ..guard.audit import Audit
-from ..guard.host import Host
-from ..guard.keys import about
-from ..guard.leg import Leg
-from ..guard.questions import Asking
-from ..ledger.ledger import Start
-from ..ledger.moves import Attempt, Ending
-from ..ledger.records import Checkpoint, Ruling
-from ..protocol import Call, Effect, Handler, InvalidState, Json, Refused, jsontext, outcomes, replace
-from ..tokens import Continuation, pack
-from ..tokens.spelling import from_base64, to_base64
+from ..core.audit import Audit
+from ..core.keys import record_info
+from ..core.ledger.claims import LegStart
+from ..core.ledger.moves import Attempt, LegResult
+from ..core.ledger.revisions import allow_retry
+from ..core.leg import run_leg
+from ..core.protocol import Call, Effect, InvalidState, Json, Refused, jsontext, outcomes, replace
+from ..core.questions import Asking
+from ..core.request import Request
+from ..core.tokens import Continuation, from_base64, pack, to_base64
+from ..core.transport import Transport
+from .extension import Tasks
 from .state import Task
-from .wire import Tasks
 
 _RECORD_WAIT = 5  # seconds
 _unpack = msgspec.msgpack.Decoder(Continuation).decode
@@ -49,7 +46,7 @@ class Delivery:
     has_steps: bool = False
 
 
-async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host) -> Ending:
+async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> LegResult:
     """What the handler raises comes back as the ending's `error`. Every refusal comes as its reply."""
     loop = asyncio.get_running_loop()
     patience, pause = loop.time() + max(tasks.ledger.wait, _RECORD_WAIT), 0.002
@@ -57,7 +54,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host
         refused: Refused | None = None
         try:
             if task := await tasks.records.load(delivery.task):  # The worker can be ahead of the record.
-                return await _Run(tasks, task, delivery, handler, host).run()
+                return await _Run(tasks, task, delivery, transport).run()
         except Refused as error:
             refused = error
         if refused and refused.reason == "in_progress":  # Another delivery has it, for however long.
@@ -68,7 +65,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, handler: Handler, host: Host
             refused = Refused("outcome_unknown", "Its task's record cannot be found, so the task was stopped.")
             break
         await asyncio.sleep(pause := min(2 * pause, 1))
-    return Ending(outcomes.refusal(_TASK, refused), Effect.UNSEEN)
+    return LegResult(outcomes.refusal(_TASK, refused), Effect.UNKNOWN)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,34 +73,33 @@ class _Run:
     tasks: Tasks
     task: Task
     delivery: Delivery
-    handler: Handler
-    host: Host
+    transport: Transport
 
-    async def run(self) -> Ending:
+    async def run(self) -> LegResult:
         task, number = self.task, self.delivery.number
         if task.state.run < number:
             acted = task.state.acted or self._had_acted()
             task = await self.tasks.records.update(task, lambda state: {"run": max(state.run, number), "acted": acted})
         try:
-            ending = await self._claim(acted=task.state.acted)
-            if isinstance(ending.error, Refused):
-                raise ending.error
+            result = await self._claim(acted=task.state.acted)
+            if isinstance(result.error, Refused):
+                raise result.error
         except Refused as refused:
             if refused.reason != "outcome_unknown" or task.state.run != number:
                 raise
             return await self._give_up(task, refused)
-        return ending
+        return result
 
-    async def _give_up(self, task: Task, refused: Refused) -> Ending:
+    async def _give_up(self, task: Task, refused: Refused) -> LegResult:
         """The queue will not come to this run again, so its record must not wait for that."""
         records, flow = self.tasks.ledger.records, self._id(self.delivery.number)
         await self.tasks.origins.take_back(task, await records.read(flow))
         seen = await records.read(flow)
         if seen and seen.alive:
             raise Refused("in_progress")
-        if not (seen and seen.record and seen.record.task_in_doubt and seen.record.reply):
+        if not (seen and seen.record and seen.record.handle_in_doubt and seen.record.reply):
             raise refused
-        return Ending(jsontext.loads(seen.record.reply), Effect.UNSEEN)
+        return LegResult(jsontext.loads(seen.record.reply), Effect.UNKNOWN)
 
     def _had_acted(self) -> bool:
         try:
@@ -111,67 +107,43 @@ class _Run:
         except Refused:
             return True
 
-    async def _claim(self, *, acted: bool) -> Ending:
-        call, flow, config = (
-            self.task.call(replace(_TASK, headers=self.delivery.headers)),
-            self._id(self.delivery.number),
-            self.tasks.site.config,
-        )
-        policy = dataclasses.replace(
-            config.policy_for(call), confirm=False, repeat_window=0
-        )  # The call has passed the gate.
-        binding, retain = self.task.record.binding, self.task.record.retain
-        count = self.delivery.attempt.to_bytes(8)
-        attempt = Attempt(
+    async def _claim(self, *, acted: bool) -> LegResult:
+        config, ledger, delivery = self.tasks.config, self.tasks.ledger, self.delivery
+        call, flow = self.task.call(replace(_TASK, headers=delivery.headers)), self._id(delivery.number)
+        request = Request(config, self.transport, call, config.policy_for(call), binding=self.task.record.binding)
+        request.audit = Audit(config.audit, flow, call) if config.audit else None
+        request.attempt = Attempt(
             flow,
-            binding,
-            retain,
-            policy.rerun_after_crash,
-            answered=count,
-            about=replace(about(call), acted=acted),
-            resumes=self.host.resumes,
+            self.task.record.binding,
+            self.task.record.retain,
+            request.policy.rerun_after_crash,
+            answered=delivery.attempt.to_bytes(8),
+            about=replace(record_info(call), acted=acted),
+            resumes=self.transport.resumes,
         )
-        if self.delivery.attempt > 1:
-            await self._allow_retry(flow, count)
-        audit = Audit(config.audit, flow, call) if config.audit else None
-        leg = Leg(self.tasks.site, self.handler, self.host, None, audit)
-        work = partial(self._play, leg, Admitted(call, policy, binding, True, attempt))
-        return await self.tasks.ledger.run_here(attempt, work, tell=audit.ended if audit else None)
+        if delivery.attempt > 1:
+            await allow_retry(ledger.records, flow, request.attempt.answered, has_steps=delivery.has_steps)
+        on_end = request.audit.ended if request.audit else None
+        return await ledger.run_here(request.attempt, partial(self._play, request), on_end=on_end)
 
-    async def _allow_retry(self, flow: bytes, count: bytes) -> None:
-        """The queue's word that an earlier attempt failed counts as an operator's would: it is good for one run."""
-        records = self.tasks.ledger.records
-        while (seen := await records.read(flow)) and (record := seen.record) and record.answered < count:
-            if seen.alive:
-                raise Refused("in_progress")
-            if record.phase == "ended" and (self.delivery.has_steps or record.task_in_doubt):
-                return
-            last = record.checkpoint or Checkpoint(b"", b"")
-            checkpoint = replace(last, ruling=Ruling(None))
-            changes = {"phase": "running", "reply": None, "lease": 0, "answered": count, "checkpoint": checkpoint}
-            await records.swap(flow, seen.version, os.urandom(16), replace(record, **changes))
-
-    async def _play(self, leg: Leg, admitted: Admitted, start: Start) -> Ending:
-        if not start.continuation.state or not (start.dead and start.dead.checkpoint):
+    async def _play(self, request: Request, start: LegStart) -> LegResult:
+        has_checkpoint = start.dead is not None and start.dead.checkpoint is not None
+        if not (has_checkpoint and start.continuation.state):
             continuation = self._continuation()
-            start = replace(
-                start,
-                continuation=continuation.after(Effect.BEGUN) if start.dead else continuation,
-                answers=self.delivery.answers,
-            )
+            if start.dead:
+                continuation = continuation.after(Effect.STARTED)
+            start = replace(start, continuation=continuation, answers=self.delivery.answers)
             if self.delivery.number > 1 and not self.delivery.answers:  # The queue has lost them, which is no bad try.
-                asking = Asking(jsontext.loads(continuation.questions), jsontext.loads(continuation.kept))
-                return await self._ask(outcomes.question(asking.shown), start.continuation)
-        ending = await leg.play(admitted, start)
-        if ending.continuation and ending.reply and not (ending.rejected and start.dead and not start.dead.resumes):
-            return await self._ask(ending.reply, ending.continuation)
-        if ending.error and self.delivery.will_retry and ending.effect is not Effect.NOT_REACHED:
-            return replace(ending, resumable=True)
-        return (
-            replace(ending, effect=Effect.UNSEEN, resumable=False)
-            if ending.effect is not Effect.NOT_REACHED
-            else ending
-        )
+                return await self._ask(outcomes.question(Asking.of(continuation).shown), continuation)
+        result = await run_leg(request, (), start)  # The call has passed the extensions when it made the task.
+        is_blind = start.dead is not None and not start.dead.resumes
+        if result.continuation and result.reply and not (result.rejected and is_blind):
+            return await self._ask(result.reply, result.continuation)
+        if result.effect is Effect.NOT_REACHED:
+            return result
+        if result.error and self.delivery.will_retry:
+            return replace(result, resumable=True)
+        return replace(result, effect=Effect.UNKNOWN, resumable=False)
 
     def _continuation(self) -> Continuation:
         if self.delivery.number == 1 and self.delivery.state is None:
@@ -184,13 +156,13 @@ class _Run:
             raise Refused("outcome_unknown", "Its task's state is lost, or belongs to another part of it.") from None
         return replace(_unpack(plain), tries=self.task.state.tries)
 
-    async def _ask(self, reply: Json, continuation: Continuation) -> Ending:
+    async def _ask(self, reply: Json, continuation: Continuation) -> LegResult:
         """The wire goes on counting from these tries."""
         with contextlib.suppress(Refused):
             while (task := await self.tasks.records.load(self.task.id)) and task.state.tries != continuation.tries:
                 await self.tasks.records.change(task, tries=continuation.tries)
         sealed = self.tasks.ledger.records.ring.encrypt(self._purpose(self.delivery.number + 1), pack(continuation))
-        return Ending(outcomes.with_state(reply, to_base64(sealed)), Effect.UNSEEN)
+        return LegResult(outcomes.with_state(reply, to_base64(sealed)), Effect.UNKNOWN)
 
     def _id(self, number: int) -> bytes:
         return self.tasks.records.run_key(self.task.id, number)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 
-from ..stores import Entry, Store
+from ..core.store import Entry, Store
 
 A, B, C = b"a" * 16, b"\x00" * 16, b"\xff" * 16
 MINUTE = 60

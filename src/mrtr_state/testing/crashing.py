@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..guard.guard import Guard, doors_of
-from ..ledger.records import Record
-from ..protocol import KEY_ARGUMENT, Declined, Refused
-from ..stores import MemoryStore
+from ..core.ledger.records import Record
+from ..core.protocol import KEY_ARGUMENT, Declined, Refused
+from ..guard import Guard, endpoints_of
+from ..stores.memory import MemoryStore
 from .player import Player
 
 _LEASE = 300  # within the time for which a question stays open
@@ -62,7 +62,7 @@ async def crashes(
         with contextlib.suppress(_Death):
             await player.play(dying, sent)
         store.skipped = _LEASE
-        ledger = doors_of(successor).config.ledger
+        ledger = endpoints_of(successor).config.ledger
         assert ledger
         seen = await ledger.records.read(bytes.fromhex(store.id))
         assert seen and seen.record

@@ -6,12 +6,12 @@ from unittest.mock import Mock
 
 from pydantic_core import to_jsonable_python
 
+from ..core.protocol import Call, Json, LegEnded, Refused, outcomes
+from ..core.transport import FunctionTransport
+from ..core.validation.answers import ROOTS, SAMPLE
 from ..flow.decorator import resumes
 from ..flow.values import Codec, stub_codec
-from ..guard.guard import Guard, doors_of
-from ..guard.host import Host
-from ..protocol import Call, Json, LegEnded, Refused, outcomes
-from ..validation.answers import ROOTS, SAMPLE
+from ..guard import Guard, endpoints_of
 
 T = TypeVar("T")
 
@@ -55,11 +55,11 @@ class Player(Generic[T]):
 
     async def play(self, guard: Guard, sent: Json) -> T:
         token = responses = None
-        host = Host()
-        host.resumes = resumes(self._fn)
+        transport = FunctionTransport(self._handler)
+        transport.resumes = resumes(self._fn)
         while True:
             call = Call("tools/call", "test", sent, token=token, answers=responses)
-            reply = await doors_of(guard).own().serve(call, self._handler, host)
+            reply = await endpoints_of(guard).for_functions.serve(call, transport)
             result = reply.get("result")
             reason = result and result.get("_meta", {}).get(outcomes.REASON)
             if self._failures:

@@ -5,24 +5,14 @@ import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable
 
-from ...guard.turn import current
-from ...ledger.background import Background
-from ...protocol import Json, NotRun, Refused, jsontext, outcomes
-from ...telemetry import log
+from ...core.handler import current_leg
+from ...core.ledger.background import Background
+from ...core.protocol import Json, NotRun, Refused, jsontext, outcomes
+from ...core.telemetry import log
 from ..jsonrpc import RESPONSE_BYTES, envelope, from_server, reply_in
 from ..params import read_headers
 from .events import PING, Broken, EventReader, event
-from .http import (
-    App,
-    Headers,
-    Message,
-    Receive,
-    Scope,
-    TurnedAway,
-    media_type,
-    with_body,
-    without,
-)
+from .http import App, Headers, Message, Receive, Scope, TurnedAway, media_type, with_body, without
 
 # What a server answers before it looks at a call. With any other failure, the handler may have run.
 _NEVER_RAN = (401, 402, 403, 405, 406, 407, 411, 413, 414, 415, 421, 426, 428, 429, 431)
@@ -59,7 +49,7 @@ class Exchange:
         }
         scope, receive = with_body(scope, jsontext.dumps(message), lambda: self._hang_up(client))
         context = contextvars.copy_context()
-        context.run(current.set, None)  # An @interactive handler in the app has no way to reach this leg.
+        context.run(current_leg.set, None)  # An @interactive handler in the app has no way to reach this leg.
         task = context.run(self._background.start, self._run(scope, receive))
         try:
             return await self._outcome

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from ...protocol import NotRun, outcomes
+from ...core.protocol import NotRun, outcomes
 from ..jsonrpc import INVALID_REQUEST, REQUEST_BYTES, envelope
 
 Scope = MutableMapping[str, Any]

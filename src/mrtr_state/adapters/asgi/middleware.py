@@ -1,36 +1,20 @@
-"""`GuardMiddleware`: which HTTP requests go through the guard, and as whom."""
+"""`GuardMiddleware`: which HTTP requests are MCP messages, and whose."""
 
-import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 
-from ...guard.guard import Guard, doors_of
-from ...guard.turn import current
-from ...ledger.background import Background
-from ...protocol import ASKING_METHODS, Call, Json, Refused, jsontext, outcomes
-from ...tasks.wire import Tasks, without_task_ids
-from ...telemetry import log
+from ...core.ledger.background import Background
+from ...core.protocol import Json, jsontext, outcomes
+from ...core.telemetry import log
+from ...guard import Guard, endpoints_of
 from ..catalog import Catalog
-from ..jsonrpc import LISTEN, REQUEST_BYTES
-from ..params import read_call, read_headers, write_params
+from ..jsonrpc import REQUEST_BYTES
+from ..params import read_call, read_headers
 from . import parsing
-from .exchange import Exchange
-from .http import (
-    App,
-    Message,
-    Receive,
-    Scope,
-    Send,
-    TurnedAway,
-    read_body,
-    rejection,
-    with_body,
-    without,
-)
+from .http import App, Message, Receive, Scope, Send, TurnedAway, read_body, rejection, with_body, without
 from .origins import Origins, readable_from
-from .responder import Responder
-from .upstream import Upstream
+from .transport import AsgiTransport, Upstream
 
 
 class GuardMiddleware:
@@ -52,23 +36,21 @@ class GuardMiddleware:
         allowed_hosts: Iterable[str] = (),
         allowed_origins: Iterable[str] = (),
     ) -> None:
-        self._app, self._guard, doors = app, guard, doors_of(guard)
+        self._app, self._guard, endpoints = app, guard, endpoints_of(guard)
         self._header = None if principal_header is None else principal_header.strip().lower()
-        if [self._header is not None, anonymous, doors.config.principal is not None].count(True) != 1:
+        if [self._header is not None, anonymous, endpoints.config.principal is not None].count(True) != 1:
             raise ValueError("Say who is calling, in one way: principal_header, anonymous, or Guard(principal=...).")
         if self._header is not None and not re.fullmatch("[a-z0-9_-]+", self._header):
             raise ValueError("The principal's header must be a header's name alone, such as x-user-id.")
-        self._entrance = doors.own()
-        if not self._entrance.site.audience:
+        self._endpoint = endpoints.for_the_wire(stable_principal=self._header != "authorization")
+        if not self._endpoint.config.audience:
             raise ValueError('An ASGI app has no name to take as the audience. Pass Guard(audience="...").')
-        self._tasks = Tasks(self._entrance, stable_principal=self._header != "authorization")
         self._path = path.strip().strip("/").lower()
         self._origins = Origins(allowed_hosts, allowed_origins)
         self._background = Background()
-        self._claimed: dict[tuple[str | None, object], Exchange] = {}  # by session and request id
-        self._catalog = Catalog(self._background)
+        self._upstream = Upstream(app, self._background, Catalog(self._background))
         self._will_drain = False
-        doors.serving_http()
+        endpoints.serving_http()
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
@@ -131,33 +113,39 @@ class GuardMiddleware:
         if (length := headers.get("content-length", "")).isdecimal() and float(length) > REQUEST_BYTES:
             raise rejection(413, "A request may take 16 MiB.")
         message = parsing.parse(await read_body(receive))
-        version = parsing.protocol_version(message, headers, tasks=self._tasks.guarded)
-        match message:  # An older client's way to hang up. A claimed leg must go on.
-            case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
-                if exchange := self._claimed.get((headers.get("mcp-session-id"), id)):
-                    await exchange.cancel_questions()
-                    raise TurnedAway(202, [], b"")
-        if message.get("method") == "tools/list" and "id" in message:
-            self._catalog.forget()  # The guard must not judge by an older list than the host has.
-            if self._entrance.amends_tools:
-                listing = Call("tools/list", "", {}, headers=headers)
-                return await self._list_tools(scope, receive, send, message, listing)
-        if message.get("method") == LISTEN and self._tasks.guarded:
-            message = without_task_ids(message, 3)
-        if not (message.get("method") in ASKING_METHODS or self._tasks.handles(message.get("method"))):
+        method = message.get("method")
+        version = parsing.protocol_version(message, headers, tasks=self._endpoint.guards_tasks)
+        await self._hold_back_a_cancellation(message, headers)
+        self._upstream.catalog.forget_if_listed(method)
+        if not (self._endpoint.guards(method) and "id" in message):
+            if "params" in message:
+                message["params"] = self._endpoint.passing(method, message["params"])
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)
 
         call = read_call(
             message["method"],
             message.get("params"),
-            principal=self._principal(scope, headers, message["id"]),
+            principal=None if method == "tools/list" else self._principal(scope, headers, message["id"]),
             headers=headers,
             protocol_version=version,
             variant=scope.get("query_string", b"").decode("latin-1"),
         )
         if call is None:
             raise rejection(400, "Invalid request parameters", outcomes.INVALID_PARAMS, message["id"])
-        await self._serve(scope, receive, send, message, call)
+        if not self._will_drain:
+            self._will_drain = True
+            log.warning(
+                "GuardMiddleware got no lifespan, so a shutdown cuts running legs. Enter its lifespan() in yours."
+            )
+        await AsgiTransport(self._upstream, scope, receive, send, message, call).respond(self._endpoint)
+
+    async def _hold_back_a_cancellation(self, message: Json, headers: Mapping[str, str]) -> None:
+        """That is an older client's way to hang up, and a claimed leg must go on."""
+        match message:
+            case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
+                if exchange := self._upstream.claimed.get((headers.get("mcp-session-id"), id)):
+                    await exchange.cancel_questions()
+                    raise TurnedAway(202, [], b"")
 
     def _principal(self, scope: Scope, headers: Mapping[str, str], id: object) -> str | None:
         if self._header is None:
@@ -168,51 +156,3 @@ class GuardMiddleware:
         if count != 1 or not headers[self._header].strip():
             raise rejection(403, f"The request must have exactly one {self._header} header, to name its user.", id=id)
         return headers[self._header].strip()
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
-        upstream = Upstream(self._app, self._background, self._catalog, scope, call, message["id"])
-        if self._entrance.wants_names and (names := await upstream.names()) is not None:
-            self._entrance.compare_names(names)
-        if not self._will_drain:
-            self._will_drain = True
-            log.warning(
-                "GuardMiddleware got no lifespan, so a shutdown cuts running legs. Enter its lifespan() in yours."
-            )
-        responder = Responder(send, message["id"])
-        exchange = Exchange(self._app, self._background, responder.relay)
-
-        def forward(params: Json) -> Awaitable[Json]:
-            return exchange.request(scope, {**message, "params": (message.get("params") or {}) | params})
-
-        async def handler(call: Call) -> Json:
-            handover = current.get()
-            assert handover
-            forwarded = {**message, "params": write_params(message["params"], call)}
-            if not handover.turn.claim:
-                return await exchange.request(scope, forwarded, receive)
-            responder.claimed = True
-            self._claimed[name := (call.headers.get("mcp-session-id"), message["id"])] = exchange
-            try:
-                return await exchange.request(scope, forwarded)
-            finally:
-                self._claimed.pop(name, None)
-
-        try:
-            if self._tasks.handles(call.method):
-                reply = await self._tasks.request(call, forward, upstream)
-            else:
-                reply = await self._tasks.serve(call, handler, upstream)
-        except asyncio.CancelledError:
-            responder.close()
-            raise
-        await responder.finish(reply, exchange.status, exchange.headers)
-
-    async def _list_tools(self, scope: Scope, receive: Receive, send: Send, message: Json, call: Call) -> None:
-        responder = Responder(send, message["id"])
-        exchange = Exchange(self._app, self._background, responder.relay)
-        try:
-            reply = self._entrance.amended(call, await exchange.request(scope, message, receive))
-        except Refused as broken:
-            reply = outcomes.error(outcomes.INTERNAL_ERROR, broken.detail)
-        self._catalog.forget()  # Nor by one that it began to fetch meanwhile.
-        await responder.finish(reply, exchange.status, exchange.headers)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import pybase64
 
-from ...protocol import ASKING_METHODS, MODERN, TASK_METHODS, VERSION, Json
-from ...protocol.outcomes import HEADER_MISMATCH
+from ...core.protocol import ASKING_METHODS, MODERN, VERSION, Json
+from ...core.protocol.outcomes import HEADER_MISMATCH
+from ...tasks.wire import TASK_METHODS
 from .. import jsonrpc
 from ..params import name_field
 from .http import media_type, rejection

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ...protocol import Json, outcomes
+from ...core.protocol import Json, outcomes
 from ..jsonrpc import envelope
 from .events import event
 from .http import Headers, Message, Send, json_response, without

@@ -5,8 +5,8 @@ import asyncio
 import aiohttp
 from yarl import URL
 
-from ...protocol import jsontext, outcomes
-from ...telemetry import log
+from ...core.protocol import jsontext, outcomes
+from ...core.telemetry import log
 from ..asgi.events import Broken
 from ..asgi.http import Headers, Receive, Scope, Send, TurnedAway, read_body, rejection, without
 from ..params import read_headers

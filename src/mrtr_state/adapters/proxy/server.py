@@ -8,12 +8,12 @@ import socket
 import sys
 from typing import Any
 
-from ...guard.guard import DRAIN_SECONDS, Guard, doors_of
-from ...policy import check_seconds
-from ...protocol import Refused
-from ..asgi import GuardMiddleware
+from ...core.policy import check_seconds
+from ...core.protocol import Refused
+from ...guard import DRAIN_SECONDS, Guard, endpoints_of
 from ..asgi.events import Broken
 from ..asgi.http import Receive, Scope, Send, json_response, rejection
+from ..asgi.middleware import GuardMiddleware
 
 try:
     import uvicorn
@@ -30,7 +30,7 @@ def serve(upstream: str, guard: Guard, *, host: str, port: int, keep_alive: floa
     if not 0 <= port <= 65535:
         raise ValueError("The port must be between 0 and 65535.")
     check_seconds("--keep-alive", keep_alive)
-    forwarder = Forwarder(upstream, doors_of(guard).config.ttl)
+    forwarder = Forwarder(upstream, endpoints_of(guard).config.ttl)
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

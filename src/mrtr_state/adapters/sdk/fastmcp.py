@@ -25,12 +25,13 @@ from mcp.server.auth.provider import AccessToken
 from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolRequestParams, GetPromptRequestParams, ReadResourceRequestParams
 
+from ...core.protocol import Call, Json, Refused, replace
+from ...core.telemetry import log
 from ...flow.decorator import resumes
-from ...guard.guard import Guard
-from ...protocol import Call, Json, Refused, replace
-from ...telemetry import log
+from ...guard import Guard
 from ..params import name_field
-from .middleware import Context, Middleware, RequestHost, as_reply, definition
+from .middleware import Middleware
+from .transport import Context, SdkTransport, as_reply, definition
 
 _PARAMS: dict[str, Any] = {
     "tools/call": CallToolRequestParams,
@@ -53,7 +54,7 @@ class FastMCPMiddleware(Middleware):
 
     def install(self) -> Guard:
         guard = super().install()
-        if self.tasks.guarded:
+        if self.endpoint.guards_tasks:
             self.server.get_tasks = partial(self._task_components, self.server.get_tasks)
         return guard
 
@@ -85,12 +86,12 @@ class FastMCPMiddleware(Middleware):
             each.name for each in (*await Provider.list_tools(self.server), *await Provider.list_prompts(self.server))
         }
 
-    async def call_for(self, ctx: Context, call: Call) -> tuple[Call, RequestHost]:
+    async def call_for(self, ctx: Context, call: Call) -> tuple[Call, SdkTransport]:
         target = _Target(self.server, call.method, call.name, extract_version_spec(dict(call.meta)))
         name, variant = call.name, f"version {target.version}" if target.version else ""
         if call.method == "tools/call" and parse_hashed_backend_name(name) and (tool := await target.find()):
             name, variant = tool.name, f"alias {call.name} {variant}"  # The tool's policy holds under any alias.
-        return replace(call, name=name, variant=call.variant + variant), _FastMCPHost(self, ctx, target)
+        return replace(call, name=name, variant=call.variant + variant), _FastMCPTransport(self, ctx, target)
 
 
 class _Target(NamedTuple):
@@ -147,12 +148,12 @@ class _Target(NamedTuple):
         return None
 
 
-class _FastMCPHost(RequestHost):
+class _FastMCPTransport(SdkTransport):
     def __init__(self, middleware: FastMCPMiddleware, ctx: Context, target: _Target) -> None:
         super().__init__(middleware, ctx)
         self._target = target
 
-    async def admit(self, call: Call) -> None:
+    async def authorize(self, call: Call) -> None:
         try:
             self.resumes = resumes(getattr(await self._target.authorize(), "fn", None))
         except InsufficientScopeError as error:  # The client can ask its user for exactly these.
@@ -165,7 +166,7 @@ class _FastMCPHost(RequestHost):
         return definition(tool) if tool else None
 
     @property
-    def judges_in_worker(self) -> bool:  # type: ignore[override]
+    def has_guarded_worker(self) -> bool:  # type: ignore[override]
         return getattr(self.middleware.server, "_docket", None) is not None
 
     async def request(self, method: str, params: Json) -> Json:

@@ -19,11 +19,12 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import CallToolResult, InputRequiredResult, InputResponses
 from pydantic import TypeAdapter
 
+from ...core.protocol import Call, Json, outcomes
+from ...core.transport import Transport
 from ...flow.decorator import is_interactive, resumes
-from ...guard.host import Host
-from ...protocol import Call, Json, outcomes
 from ...tasks.worker import Delivery, deliver
-from .middleware import Middleware, definition, on_the_wire
+from .middleware import Middleware
+from .transport import definition, on_the_wire
 
 _RESPONSES = TypeAdapter(InputResponses)
 _wrappers: dict[tuple[Middleware, str, Callable[..., Any]], Callable[..., Any]] = {}  # FastMCP caches by function.
@@ -44,7 +45,7 @@ def guarded(middleware: Middleware, tool: Tool) -> Tool:
     return copy
 
 
-class _Delivered(Host):
+class _Delivered(Transport):
     def __init__(self, tool: Tool, work: functools.partial[Any]) -> None:
         self._tool, self._work = tool, work
         self._returned: list[Any] = []
@@ -73,7 +74,8 @@ class _Delivered(Host):
         async with contextlib.AsyncExitStack() as stack:
             if _current_context.get() is None:  # One that is made later would get the queue's state and answers.
                 stack.push_async_exit(await make_task_context())
-            ending = await deliver(middleware.tasks, delivery, self._handler, self)
+            assert middleware.endpoint.tasks
+            ending = await deliver(middleware.endpoint.tasks, delivery, self)
         if ending.error:
             raise ending.error
         assert ending.reply
@@ -92,7 +94,7 @@ class _Delivered(Host):
         result = CallToolResult.model_validate(ending.reply["result"])
         return ToolResult(result.content, result.structured_content, result.meta, result.is_error)
 
-    async def _handler(self, call: Call) -> Json:
+    async def forward(self, call: Call) -> Json:
         for context in (_current_context.get(), *self._work.keywords.values()):
             if isinstance(context, Context):
                 context._task_request_state = call.state

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ...core.protocol import Call
 from ...flow.decorator import resumes
-from ...protocol import Call
-from .middleware import Context, Middleware, RequestHost, definition
+from .middleware import Middleware
+from .transport import Context, SdkTransport, definition
 
 
 class MCPServerMiddleware(Middleware):
@@ -18,12 +19,12 @@ class MCPServerMiddleware(Middleware):
     async def names(self) -> Collection[str]:
         return {each.name for each in (*await self.server.list_tools(), *await self.server.list_prompts())}
 
-    async def call_for(self, ctx: Context, call: Call) -> tuple[Call, RequestHost]:
-        return call, _MCPServerHost(self, ctx)
+    async def call_for(self, ctx: Context, call: Call) -> tuple[Call, SdkTransport]:
+        return call, _MCPServerTransport(self, ctx)
 
 
-class _MCPServerHost(RequestHost):
-    async def admit(self, call: Call) -> None:
+class _MCPServerTransport(SdkTransport):
+    async def authorize(self, call: Call) -> None:
         if call.method == "tools/call":
             self.resumes = resumes(getattr(self.middleware.server._tool_manager.get_tool(call.name), "fn", None))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...protocol import jsontext
+from ...core.protocol import jsontext
 
 _EDGE = 256
 _ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,18})|"[ !#-\[\]-~]{0,128}")\s*'

@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Callable
 
-from ...protocol import Json, jsontext
+from ...core.protocol import Json, jsontext
 from ..jsonrpc import envelope
 from .lines import LineReader, Unread
 

@@ -9,8 +9,8 @@ import socket
 import subprocess
 from collections.abc import Awaitable, Sequence
 
-from ...guard.entrance import Entrance
-from ...guard.guard import Guard, doors_of
+from ...endpoint import Endpoint
+from ...guard import Guard, endpoints_of
 from ..jsonrpc import REQUEST_BYTES, RESPONSE_BYTES
 from .family import Family
 from .peer import Peer
@@ -29,7 +29,7 @@ def take_stdout() -> int:
 
 def wrap(command: Sequence[str], guard: Guard, stdout: int) -> int:
     """Returns the status to exit with."""
-    entrance = doors_of(guard).own()
+    endpoint = endpoints_of(guard).for_the_wire()
     env = {name: value for name, value in os.environ.items() if name not in _SECRETS}
     (server_in, to_server), (from_server, server_out) = os.pipe(), os.pipe()
     try:
@@ -40,18 +40,18 @@ def wrap(command: Sequence[str], guard: Guard, stdout: int) -> int:
     os.close(server_in)
     os.close(server_out)
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner:
-        return runner.run(_run(entrance, guard, process, (0, stdout), (from_server, to_server)))
+        return runner.run(_run(endpoint, guard, process, (0, stdout), (from_server, to_server)))
 
 
 async def _run(
-    entrance: Entrance,
+    endpoint: Endpoint,
     guard: Guard,
     process: subprocess.Popen[bytes],
     host_ends: tuple[int, int],
     ends: tuple[int, int],
 ) -> int:
     host, server = Peer(*host_ends, REQUEST_BYTES), Peer(*ends, RESPONSE_BYTES)
-    relay, loop, signalled = Relay(entrance, host, server, _principal()), asyncio.get_running_loop(), asyncio.Event()
+    relay, loop, signalled = Relay(endpoint, host, server, _principal()), asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, signalled.set)
     exited = loop.run_in_executor(None, process.wait)

@@ -3,18 +3,36 @@
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
-from ...guard.questions import Asking, answers_digest, receive
-from ...ledger.background import Background
-from ...policy import Policy
-from ...protocol import Call, Json, Refused, jsontext, limits, outcomes
-from ...telemetry import log
-from ...validation.answers import ELICIT, check_questions
-from ...validation.schemas import BadQuestion
+from ...core.ledger.background import Background
+from ...core.legacy import ask_until_valid
+from ...core.policy import Policy
+from ...core.protocol import Call, Json, Refused, jsontext, limits, outcomes
+from ...core.questions import Asking, receive
+from ...core.telemetry import log
+from ...core.validation.answers import ELICIT, check_questions
+from ...core.validation.schemas import BadQuestion
 from .peer import Peer
 
 _NO_TOOL = Call(ELICIT, "", {})
 _OVER = outcomes.error(outcomes.REFUSED, "The call was cancelled, or its client is gone.")
+
+
+@dataclass(eq=False)
+class ForwardedCall:
+    """A call that the server has."""
+
+    id: object
+    since: int
+    claimed: bool
+    wanted: bool
+
+
+class _Failed(Exception):
+    """The host has answered with this error."""
 
 
 class Questions:
@@ -22,13 +40,19 @@ class Questions:
         self._host, self._server, self._background = host, server, background
         self._open: dict[object, tuple[int, asyncio.Task[None]]] = {}
         self._moments = itertools.count()
+        self.calls: set[ForwardedCall] = set()
 
-    def now(self) -> int:
-        return next(self._moments)
+    @contextlib.contextmanager
+    def during_a_call(self, id: object, *, claimed: bool, wanted: bool) -> Iterator[None]:
+        self.calls.add(call := ForwardedCall(id, next(self._moments), claimed, wanted))
+        try:
+            yield
+        finally:
+            self.calls.discard(call)
 
-    def take(self, message: Json, *, wanted: bool) -> bool:
+    def take(self, message: Json) -> bool:
         """False if the request must pass as it is."""
-        if not wanted:
+        if self.calls and not any(call.wanted for call in self.calls):
             self._server.respond(message["id"], _OVER)
             return True
         request = {"method": ELICIT, "params": message.get("params")}
@@ -41,14 +65,20 @@ class Questions:
             return False
         if "task" in message["params"]:  # Its answer is a task of 2025-11-25.
             return False
-        self._open[message["id"]] = (self.now(), self._background.start(self._ask(message["id"], request)))
+        self._open[message["id"]] = (next(self._moments), self._background.start(self._ask(message["id"], request)))
         return True
 
     def withdraw(self, id: object) -> bool:
         _, task = self._open.pop(id, (0, None))
         return bool(task and task.cancel())
 
-    def end_since(self, moment: int) -> None:
+    def end_those_of(self, cancelled: object) -> None:
+        for call in self.calls:
+            if call.id == cancelled and call.claimed:
+                call.wanted = False
+                self._end_since(call.since)
+
+    def _end_since(self, moment: int) -> None:
         """Nothing says which call a question is for. So all end that may be a cancelled call's."""
         for id in [id for id, (opened, _) in self._open.items() if opened > moment]:
             self.withdraw(id)
@@ -65,13 +95,20 @@ class Questions:
         self._server.respond(id, reply)
 
     async def _valid_reply(self, asking: Asking) -> Json:
-        while (reply := await self._host.request(asking.shown[""])) is not None:
+        meta: Json = {}
+
+        async def ask(asking: Asking) -> Json | None:
+            nonlocal meta
+            if (reply := await self._host.request(asking.shown[""])) is None:
+                return None
             if "error" in reply:
-                return reply
-            answers_digest(result := reply.get("result", {}))
-            asking = await receive(_NO_TOOL, Policy(), asking, {"": result})
-            if not asking.reasons:
-                return {"result": asking.kept[""] | {name: result[name] for name in ("_meta",) if name in result}}
-            if refused := asking.dead_end():
-                raise refused
-        return _OVER
+                raise _Failed(reply)
+            result: Json = reply.get("result", {})
+            meta = {"_meta": result["_meta"]} if "_meta" in result else {}
+            return result
+
+        try:
+            answered = await ask_until_valid(asking, ask, partial(receive, _NO_TOOL, Policy()))
+        except _Failed as failed:
+            return dict(failed.args[0])
+        return {"result": answered.kept[""] | meta} if answered else _OVER

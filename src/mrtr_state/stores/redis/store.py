@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from redis import exceptions
 
-from ..contract import PAGE, Entry, Page, StoreError, StoreFull
+from ...core.store import PAGE, Entry, Page, StoreError, StoreFull
 from .lineage import Lineage, fields
 from .pool import Line, Pool
 from .urls import Factory, Options, parse

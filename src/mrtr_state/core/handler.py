@@ -1,0 +1,134 @@
+"""One run of a handler, and what its end says of its effect."""
+
+import asyncio
+from contextvars import ContextVar
+
+from .callbacks import is_cancelled
+from .keys import as_accepted
+from .ledger.moves import LegResult
+from .protocol import Call, Effect, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes, replace
+from .questions import Asking, refuse
+from .request import FlowReport, Leg
+from .telemetry import log
+from .tokens import Continuation, encode_state
+from .validation.answers import check_questions
+from .validation.schemas import BadQuestion
+
+# The other reasons speak of a record. From inside a handler, that is not this call's record.
+_A_HANDLERS_OWN = ("forbidden", "declined", "invalid_answer", "too_large", "outcome_unknown")
+
+current_leg: ContextVar[Leg | None] = ContextVar("mrtr_state.leg", default=None)
+"""Frameworks pass nothing of ours to a handler or back, so the leg travels beside them."""
+
+
+def running_leg() -> Leg | None:
+    """The leg whose handler is running here."""
+    leg = current_leg.get()
+    return leg if leg and leg.stage == "in the handler" else None
+
+
+async def run_handler(leg: Leg) -> LegResult:
+    if leg.failure:
+        return leg.failure
+    if leg.start.continuation.is_extensions:  # The handler would take a no as an answer that it can ignore.
+        raise RuntimeError("No extension knows the question that was answered.")
+    if leg.call.tool:
+        leg.call = as_accepted(leg.call)
+    leg.stage = "in the handler"
+    reset = current_leg.set(leg)
+    try:
+        returned: Json | Exception = await leg.request.transport.forward(leg.call)
+    except Exception as error:
+        returned = error
+    except asyncio.CancelledError:
+        if not leg.claim or is_cancelled():
+            raise
+        returned = RuntimeError("The handler raised CancelledError, though its leg was not cancelled.")
+    finally:
+        leg.stage = "after the handler"
+        current_leg.reset(reset)
+    report = leg.report or FlowReport(max(leg.start.continuation.effect, Effect.UNKNOWN))
+    if report.halt:
+        return LegResult(None, max(report.effect, Effect.UNKNOWN), error=report.halt)
+    result = _result(leg, report, report.reply or returned)
+    if report.harmless or report.resumable:
+        return replace(result, effect=report.effect, resumable=report.resumable)
+    return result
+
+
+def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:
+    if isinstance(reply, Exception):
+        return _raised(leg, reply, report.effect)
+    if not outcomes.is_reply(reply):
+        return _raised(leg, TypeError('A handler must return {"result": {...}} or {"error": {...}}.'), report.effect)
+    if outcomes.is_question(reply):
+        return _question(leg, reply, report)
+    is_hand_written = leg.report is None
+    if outcomes.is_rejection(reply) and (is_hand_written or report.effect is Effect.NONE):
+        return _rejected(leg, reply, is_hand_written=is_hand_written)
+    effect = _on_its_word(report.effect) if outcomes.says_no_effect(reply) else max(report.effect, Effect.UNKNOWN)
+    return LegResult(reply, effect, rejected=report.rejected, untouched=is_hand_written)
+
+
+def _rejected(leg: Leg, reply: Json, *, is_hand_written: bool) -> LegResult:
+    """The corrected request must work, unless the handler may have acted on an answer before its next question."""
+    had_answers = leg.claim is not None and bool(leg.call.answers)
+    if is_hand_written and had_answers and outcomes.rejects_a_question(reply):
+        detail = "Its next question needs a capability that the client did not declare."
+        return LegResult(None, Effect.UNKNOWN, error=Refused("outcome_unknown", detail))
+    return LegResult(reply, Effect.NOT_REACHED, untouched=is_hand_written)
+
+
+def _raised(leg: Leg, error: Exception, effect: Effect) -> LegResult:
+    if isinstance(error, NotRun):
+        return LegResult(None, Effect.NOT_REACHED, error=error)
+    if isinstance(error, NoEffect):
+        return without_effect(leg.call, error, effect)
+    effect = max(effect, Effect.UNKNOWN)
+    if not isinstance(error, Refused):
+        if leg.claim:
+            log.error("A handler raised %s. A resend will get an internal error.", type(error).__name__)
+        return LegResult(outcomes.crash(), effect, error=error)
+    refused = as_failure(error)
+    if refused.reason == "outcome_unknown":
+        return LegResult(None, effect, error=refused)
+    return LegResult(outcomes.refusal(leg.call, refused), effect)
+
+
+def without_effect(call: Call, error: NoEffect, effect: Effect) -> LegResult:
+    effect = max(effect, Effect.UNKNOWN) if error.inner else _on_its_word(effect)
+    return LegResult(outcomes.failure(call, str(error) or "The call failed.", effect), effect)
+
+
+def _on_its_word(effect: Effect) -> Effect:
+    """What is known once a handler says that it did nothing."""
+    return effect if effect is Effect.STARTED else Effect.NONE
+
+
+def as_failure(refused: Refused) -> Refused:
+    """What a refusal from inside a handler means for the call around it."""
+    if isinstance(refused, InnerRefusal):
+        return Refused("outcome_unknown", str(refused))
+    if refused.reason in _A_HANDLERS_OWN:
+        return refused
+    return as_failure(InnerRefusal(refused.reason))
+
+
+def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
+    asking = report.asking or Asking(reply["result"].get("inputRequests") or {})
+    state = reply["result"].get("requestState")
+    try:
+        questions = jsontext.dumps(asking.requests)
+        if len(questions) > limits.REPLY_BYTES:
+            raise Refused("too_large", "The questions of one leg may take 1 MiB.")
+        check_questions(asking.requests)
+        if not isinstance(state, str | None):
+            raise BadQuestion("requestState must be a string.")
+        encoded = None if state is None else encode_state(state)
+    except BadQuestion as bad:
+        log.error("A handler's question was not sent. %s", bad)
+        return LegResult(outcomes.crash(), max(report.effect, Effect.UNKNOWN))
+    except Refused as refused:
+        return refuse(leg.call, refused, report.effect)
+    continuation = Continuation(leg.seed, encoded, questions, tries=asking.tries).after(report.effect)
+    return LegResult(reply, report.effect, continuation, rejected=report.rejected)

@@ -1,0 +1,220 @@
+"""The one entry that a flow has in the store, and its encrypted way there and back."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncIterator
+from hashlib import sha256
+from typing import Any, Literal
+
+import msgspec
+
+from ..protocol import InvalidState, Refused, Value, replace
+from ..store import Entry, Store, StoreError, StoreFull
+from ..telemetry import add_store_time, log
+from ..tokens import Binding, Continuation, KeyRing, Token, pack
+
+_DEADLINE = 4.5
+_DAY = 86_400
+_PROBE = 4096  # bytes
+_PURPOSE = b"mrtr-state record "
+
+
+class RecordInfo(msgspec.Struct, array_like=True, frozen=True):
+    """For the operator."""
+
+    name: str
+    principal: str | None
+    began: int = 0
+    acted: bool = False
+    """Whether the flow had begun a step before its latest leg."""
+
+
+class Resolution(msgspec.Struct, array_like=True, frozen=True):
+    """The operator's word on the step in doubt. It lets one request go on."""
+
+    result: bytes | None
+    """JSON, or nothing if the step did not run."""
+
+
+class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
+    """How far a leg has got."""
+
+    seed: bytes
+    journal: bytes | None
+    """The handler's state, with its answers. Without it, the leg cannot go on."""
+    finished: tuple[str, ...] = ()
+    doubt: str | None = None
+    """The step that has begun, and has no result."""
+    repeatable: bool = True
+    """Whether that step, if there is one, is safe to run again."""
+    until: int = 0
+    """When it stops being so, if ever."""
+    ruling: Resolution | None = None
+    newer_journal: bytes | None = None
+    """In place of `journal`, where a worker of an earlier release would go on from it wrongly."""
+
+    @property
+    def state(self) -> bytes | None:
+        return self.newer_journal or self.journal
+
+    def summary(self) -> "Checkpoint":
+        """What the operator needs of a leg that nobody will take over."""
+        return replace(self, seed=b"", journal=None, newer_journal=None)
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True):
+    phase: Literal["open", "running", "ended", "freed"]
+    binding: Binding
+    retain: float
+    """0 for a flow without an idempotency key."""
+    ticket: bytes = b""
+    """Of the open question."""
+    expires: int = 0
+    """Of the latest question."""
+    continuation: Continuation | None = None
+    """Absent where the token alone can carry it."""
+    spent: tuple[bytes, ...] = ()
+    """Tickets that were answered, the latest last."""
+    answered: bytes = b""
+    """The digest of the answers that came with the latest spent ticket."""
+    reply: bytes | None = None
+    """JSON: the latest leg's reply."""
+    lease: float = 0
+    answers: bytes | None = None
+    """JSON: the running leg's answers, if it may be run again after a crash."""
+    about: RecordInfo | None = None
+    resumes: bool = False
+    """Whether the running handler has all its effects in steps."""
+    checkpoint: Checkpoint | None = None
+    is_window: bool = False
+    """Whether it is no flow, but the latest call within a repeat window."""
+    task: bytes | None = None
+    """What is kept of a task, if it is the record of one."""
+    handle_in_doubt: bool = False
+    """Whether it stands for a task that is not known to go on or to have ended well."""
+    moved_to: bytes | None = None
+    """Of a task's run: the record that has taken over its checkpoint."""
+    last_flow: bytes = b""
+    """Of a repeat window: a digest that tells which flow made its latest call."""
+
+    def token(self, flow: bytes, ticket: bytes) -> Token:
+        return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)
+
+
+class StoredRecord(Value, frozen=True):
+    """An entry, decrypted. `record` is `None` if it is unreadable."""
+
+    version: bytes
+    record: Record | None
+    age: float = 0
+    doubtful: bool = False
+
+    @property
+    def alive(self) -> bool:
+        """Whether a leg is running, and its worker was heard of within its lease."""
+        return self.record is not None and self.record.phase == "running" and self.age < self.record.lease
+
+
+class AssumedRecord(Value, frozen=True):
+    """What a fresh sealed token implies of its record. A claim tries it unread: if it is wrong, the swap fails."""
+
+    version: bytes
+    record: Record
+
+    @classmethod
+    def of(cls, token: Token) -> "AssumedRecord":
+        record = Record("open", token.binding, token.retain, token.ticket, token.expires, token.continuation)
+        return cls(open_version(token.ticket), record)
+
+
+Known = StoredRecord | AssumedRecord | None
+
+
+def open_version(ticket: bytes) -> bytes:
+    """An open record's version follows from its ticket, so a sealed token can claim without reading first."""
+    return sha256(ticket).digest()[:16]
+
+
+_unpack = msgspec.msgpack.Decoder(Record).decode
+
+
+class NoRoom(Refused):
+    """The store is full. A smaller record may fit."""
+
+
+class Records:
+    """Any failure of the store comes out as `Refused("store_unavailable")`."""
+
+    def __init__(self, store: Store, ring: KeyRing, ttl: float, *, private: bool, can_hang: bool = True) -> None:
+        """A `private` store is the guard's own, in its own memory, where a cipher would hide nothing."""
+        self.store, self._private = store, private
+        self.ring = ring
+        self._ttl = ttl
+        self._can_hang = can_hang
+
+    async def read(self, flow: bytes) -> StoredRecord | None:
+        return self._decrypt(flow, await self._trip(self.store.read(flow.hex())))
+
+    async def swap(
+        self, flow: bytes, expected: bytes | None, version: bytes, record: Record | None, *, claim: bool = False
+    ) -> Literal[True] | StoredRecord | None:
+        """Write the record, or remove the entry for `None`. If `expected` is not there, return what is."""
+        data, lifetime, keyed = b"", 0.0, False
+        if record:
+            data = pack(record) if self._private else self.ring.encrypt(_PURPOSE + flow, pack(record))
+            lifetime, keyed = self._lifetime(record), bool(record.retain)
+        trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
+        found = await self._trip(trip)
+        return True if found is True else self._decrypt(flow, found)
+
+    async def scan(self) -> AsyncIterator[tuple[bytes, StoredRecord]]:
+        if not hasattr(self.store, "page"):
+            raise ValueError("This store cannot list its records.")
+        cursor = None
+        while True:
+            entries, cursor = await self._trip(self.store.page(cursor))
+            for id, entry in entries:
+                if re.fullmatch("[0-9a-f]{64}", id) and (seen := self._decrypt(bytes.fromhex(id), entry, quiet=True)):
+                    yield bytes.fromhex(id), seen
+            if cursor is None:
+                return
+
+    async def ping(self) -> None:
+        """A full store still reads, so this makes an entry, as a new flow would."""
+        await self._trip(self.store.swap(os.urandom(32).hex(), None, bytes(16), bytes(_PROBE), 0.001, claim=True))
+
+    def _lifetime(self, record: Record) -> float:
+        if record.phase == "freed":
+            return self._ttl
+        if record.phase == "ended":
+            return record.retain or self._ttl
+        if record.phase == "open" and record.continuation and record.continuation.harmless:
+            return self._ttl  # If it is abandoned, there is nothing to remember.
+        stuck = _DAY if record.phase == "running" and record.about else 0  # If it dies, someone must get to see it.
+        return max(record.retain, self._ttl, stuck) + record.lease
+
+    def _decrypt(self, flow: bytes, entry: Entry | None, *, quiet: bool = False) -> StoredRecord | None:
+        if entry is None:
+            return None
+        try:
+            record = _unpack(entry.data if self._private else self.ring.decrypt(_PURPOSE + flow, entry.data))
+        except InvalidState as error:
+            if not quiet:
+                log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)
+            record = None
+        return StoredRecord(entry.version, record, entry.age, entry.doubtful)
+
+    async def _trip(self, trip: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            if not self._can_hang:
+                return await trip
+            async with asyncio.timeout(_DEADLINE):
+                return await trip
+        except Exception as error:
+            log.error("The store failed: %s", str(error) if isinstance(error, StoreError) else type(error).__name__)
+            raise (NoRoom if isinstance(error, StoreFull) else Refused)("store_unavailable") from None
+        finally:
+            add_store_time(time.perf_counter() - start)

@@ -1,0 +1,158 @@
+"""One run of a handler against its journal: which calls return what was recorded, and which end the leg."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, TypeVar
+
+from ..core.protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused
+from ..core.questions import Asking
+from ..core.request import Leg
+from ..core.tokens import digest
+from ..core.validation.answers import is_refusal
+from .journal import APPROVALS, FlowError, FlowTypeError, How, Journal, JournalEntry, Kind
+from .sequencer import CallSequencer, Pending
+from .steps import Steps
+from .values import Codec, stored
+
+T = TypeVar("T")
+
+
+class Replayer:
+    def __init__(self, leg: Leg, journal: Journal, steps: Steps, *, last_round: bool) -> None:
+        self.leg, self.journal, self.steps, self.sequencer = leg, journal, steps, CallSequencer()
+        self.offered: dict[str, list[str]] = {}
+        """The options of each choice, for a client that cannot be asked."""
+        self.rejected = False
+        """Whether an earlier answer no longer holds."""
+        self._last_round = last_round
+        self._used: set[str] = set()
+        self._unsettled: list[str] = []
+        self._unreached = journal.binding_keys()
+        self._declined = self._approved = self._approved_again = False
+
+    def reach(self, key: str, kind: Kind) -> JournalEntry | None:
+        if not isinstance(key, str):
+            raise FlowTypeError("The key of a flow call must be a string.")
+        note = self.journal.notes.get(key)
+        if key in self._used or (note and note.kind != kind):
+            raise FlowError(f"The key {key!r} is used twice. Give each question and step its own, in a loop too.")
+        self._used.add(key)
+        self._unreached.discard(key)
+        self._unsettled.append(key)
+        return note
+
+    async def answer(
+        self,
+        key: str,
+        kind: Kind,
+        request: Json,
+        judge: Callable[[JournalEntry, Json], Awaitable[T]],
+        *,
+        meaning: object = None,
+        stand_in: Callable[[JournalEntry | None], Json | None] = lambda _: None,
+    ) -> T:
+        """What `judge` makes of the answer's content. It raises `InvalidAnswer` to ask again.
+
+        An answer holds while `meaning` stays the same, by default the whole request. `stand_in` may supply content
+        in place of asking.
+        """
+        note = self.reach(key, kind)
+        self._approved |= kind in APPROVALS
+        self._approved_again |= note is not None and note.was_yes is not None
+        fingerprint, reason = digest(request if meaning is None else meaning)[:16].hex(), ""
+        if note and note.answer is not None:
+            try:
+                if note.fingerprint != fingerprint and not note.settled:
+                    raise InvalidAnswer("This has changed since your last answer.")
+                if is_refusal(note.answer):
+                    self.decline(key, note.answer["action"])
+                return await judge(note, note.answer.get("content", {}))
+            except InvalidAnswer as invalid:
+                reason = str(invalid)
+            self.journal.withdraw(key)
+            self.rejected = True
+
+        if content := stand_in(note):
+            note = self.journal.notes[key] = JournalEntry(
+                kind, fingerprint, answer={"action": "accept", "content": content}
+            )
+            return await judge(note, content)
+        note = note or JournalEntry(kind)
+        if self.steps.failed is not None:
+            raise FlowError(f"Step {self.steps.failed!r} failed and may have acted, so nothing more is asked.")
+        if not self.can_ask(request):
+            self.decline(key, "cannot_ask")
+        asking = Asking({key: request}, {}, note.asks, {key: reason} if reason else {})
+        if asking.exhausted or self._last_round:
+            self.decline(key, "gave_up")
+        note.fingerprint = fingerprint
+        self.journal.notes[key], self.journal.pending = note, key
+        raise Pending(asking)
+
+    def can_ask(self, request: Json) -> bool:
+        return self.leg.request.can_ask({"": request})
+
+    def decline(self, key: str, reason: DeclineReason) -> NoReturn:
+        self._declined = True
+        raise Declined(key, reason)
+
+    async def read(self, key: str, codec: Codec, work: Callable[[], Awaitable[Any]]) -> Any:
+        """The recorded result of a read. It runs only if there is none."""
+        if not (note := self.reach(key, "remember")):
+            note = self.journal.notes[key] = JournalEntry("remember", value=stored(key, codec, await work()))
+        return codec.load(note.value)
+
+    async def step(self, key: str, how: How, codec: Codec, action: Callable[[], Awaitable[str]], arguments: Any) -> Any:
+        """The recorded result of a step. `action` runs only if there is none, and returns it as `stored`."""
+        if note := self.reach(key, "step"):
+            if note.stale and not self.sequencer.cleaning_up:
+                raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
+            if self._approved_again and note.fingerprint not in ("", _fingerprint(*arguments)):
+                raise FlowError(
+                    f"Step {key!r} ran with other arguments than the user has now approved, so the call ended."
+                )
+            if note.value is not None or self.steps.settled(key, note, codec):
+                return codec.load(note.value)
+        self._begin_step(key)
+        return codec.load(await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action))
+
+    def may_begin(self, key: object) -> bool:
+        """Whether a step would now skip nothing of an earlier leg."""
+        if not isinstance(key, str):  # It is about to be refused.
+            return True
+        entry = self.journal.notes.get(key)
+        has_result = entry is not None and entry.value is not None
+        return has_result or self._unreached <= {key}
+
+    def check_return(self) -> None:
+        skipped = [self.journal.notes[key] for key in self._unreached if key in self.journal.notes]
+        skipped_a_step = any(entry.kind == "step" and not entry.stale for entry in skipped)
+        owed = self.leg.start.dead and skipped_a_step  # The dead leg had the same no, and went on to its steps.
+        self._check_nothing_skipped("The handler returned", excused=self._declined and not owed)
+
+    def _begin_step(self, key: str) -> None:
+        if not self.leg.request.ledger:
+            raise FlowError(f"Step {key!r} needs single use: a store, and a policy without single_use=False.")
+        if not self.sequencer.cleaning_up:
+            self._check_nothing_skipped(f"Step {key!r} was reached", excused=False)
+        while self._unsettled:
+            self.journal.settle(self._unsettled.pop())
+
+    def _check_nothing_skipped(self, what: str, *, excused: bool) -> None:
+        if self.sequencer.forgot_await:
+            raise FlowError(f"{what}, but an earlier flow call was not awaited.")
+        if self._unreached and not excused:
+            skipped = ", ".join(map(repr, sorted(self._unreached)))
+            raise FlowError(
+                f"{what}, but skipped {skipped} of an earlier leg, so the call was stopped. Things may have changed "
+                "since then: check them, and start again. A loop over what its steps change needs flow.remember."
+            )
+
+
+def _fingerprint(args: Any, kwargs: Any) -> str:
+    """Of those arguments that are JSON. Others, such as a connection, differ from leg to leg."""
+    digests = []
+    for argument in (*enumerate(args), *sorted(kwargs.items())):
+        with contextlib.suppress(TypeError, Refused):
+            digests.append(digest(argument).hex())
+    return digest(digests)[:8].hex()

@@ -1,0 +1,241 @@
+"""A client's request about a task: a poll, an answer, a cancellation, or a retry of the call that made it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ..core.admission import authorize, identify, with_tool
+from ..core.audit import Audit
+from ..core.config import Config
+from ..core.ledger.endings import answer_in_doubt
+from ..core.ledger.ledger import unknown
+from ..core.policy import is_gated
+from ..core.protocol import Call, Json, NotRun, Refused, is_modern, outcomes, replace
+from ..core.questions import answers_digest
+from ..core.request import Request
+from ..core.telemetry import log
+from ..core.tokens import milliseconds
+from ..core.transport import Transport
+from . import answers
+from .origin import Origins
+from .state import Task, TaskRecords, lifetime
+from .wire import (
+    ACKNOWLEDGED,
+    NO_SUCH_METHOD,
+    NOT_FOUND,
+    OLDER_TASK_METHODS,
+    UNDECLARED,
+    declares_tasks,
+    final_reply,
+    meta_for,
+)
+
+_LOOKS = 20
+
+Send = Callable[[Json], Awaitable[Json]]
+"""Gives the server these answers, and returns its reply."""
+
+
+class TaskRequest:
+    def __init__(
+        self, config: Config, records: TaskRecords, origins: Origins, sent: Call, transport: Transport
+    ) -> None:
+        """The name of `sent` is the task's id, unless it is a retry."""
+        assert config.ledger
+        self._config, self._ledger, self._records, self._origins = config, config.ledger, records, origins
+        self._sent, self._transport = sent, transport
+
+    async def serve(self) -> Json:
+        try:
+            if self._sent.method in OLDER_TASK_METHODS or not is_modern(self._sent):
+                return await self._serve_older()
+            if not declares_tasks(self._sent):
+                return UNDECLARED
+            task = await self._records.load(self._sent.name)
+            if task is None or not await self._is_from_its_owner(task):
+                return NOT_FOUND
+            origin = await self._authorized(task)
+            if self._sent.method == "tasks/update":
+                return await self._update(task, origin, self._sent.answers, self._forward_answers)
+            if self._sent.method == "tasks/cancel":
+                return await self._cancel(task)
+            return await self._get(task, origin)
+        except Refused as refused:
+            return outcomes.refusal(self._sent, refused)
+
+    async def retry(self, flow: bytes, id: str) -> Json | None:
+        """The task as it is now, or its result. `None` if the flow's record no longer replays its handle."""
+        task = await self._records.load(id)
+        if task and task.state.flow != flow.hex():
+            task = None  # The server has used the id again.
+        reply = await self.try_to_ask("tasks/get", id) if task and is_modern(self._sent) else {}
+        if task is None or _is_gone(task, reply):
+            if not await self._origins.mark_gone(flow, id, task):
+                return None
+            raise unknown(flow, "its task is gone", "It started a task, which is gone.")
+        if "result" not in reply:
+            if declares_tasks(self._sent):
+                raise Refused("in_progress", "It started a task, which cannot be looked up now.")
+            return UNDECLARED
+        if reply["result"].get("status") == "cancelled" and await self._origins.take_back_if_settled(task):
+            return None
+        task = await self._origins.renew(task, lifetime(reply["result"]), now=True)
+        account = await self._shown(task, reply["result"])
+        if final := final_reply(account):
+            return final
+        handle = {name: value for name, value in account.items() if name != "inputRequests"}
+        return {"result": handle | {"resultType": "task"}} if declares_tasks(self._sent) else UNDECLARED
+
+    async def try_to_ask(self, method: str, id: str) -> Json:
+        """Empty if the server cannot be asked."""
+        with contextlib.suppress(Refused, NotRun):
+            return await self._ask(method, id)
+        return {}
+
+    async def _serve_older(self) -> Json:
+        """The tasks of 2025-11-25 are another protocol, which passes. But it is no way to reach these."""
+        sent = self._sent
+        if sent.method == "tasks/list":
+            return await self._without_guarded_tasks(await self._transport.forward(sent))
+        if sent.method == "tasks/update" or await self._records.exists(sent.name):
+            return NO_SUCH_METHOD if is_modern(sent) else NOT_FOUND
+        return await self._transport.forward(sent)
+
+    async def _without_guarded_tasks(self, reply: Json) -> Json:
+        if not isinstance(listed := reply.get("result", {}).get("tasks"), list):
+            return reply
+        others = []
+        for each in listed:
+            id = each.get("taskId") if isinstance(each, dict) else None
+            if not (isinstance(id, str) and await self._records.exists(id)):
+                others.append(each)
+        return {"result": {**reply["result"], "tasks": others}}
+
+    async def _is_from_its_owner(self, task: Task) -> bool:
+        as_sent_now = replace(task.call(self._sent), principal=self._sent.principal, meta=self._sent.meta)
+        caller = await identify(self._config, as_sent_now, self._transport)
+        return caller.call.principal == task.state.principal
+
+    async def _authorized(self, task: Task) -> Request:
+        """The call that made the task, if the caller may still make it."""
+        call = task.call(self._sent)
+        policy = self._config.policy_for(call)
+        origin = Request(self._config, await self._transport.for_call(call), call, policy)
+        origin.needs_tool = not is_gated(policy)
+        await authorize(origin)
+        return origin
+
+    async def _get(self, task: Task, origin: Request) -> Json:
+        task, reply = await self._checked(task, await self._transport.forward(self._sent))
+        if "result" not in reply:
+            return reply
+        if answers.is_whole(task.state, reply["result"]):
+            await self._update(task, origin, {}, lambda won: self._ask("tasks/update", task.id, inputResponses=won))
+        return {"result": await self._shown(task, reply["result"])}
+
+    async def _cancel(self, task: Task) -> Json:
+        task, reply = await self._look_up(task)
+        if "error" in reply:
+            return reply
+        if task.state.won or task.state.held:
+            try:
+                await self._records.update(task, answers.withdrawn)
+            except Refused:
+                raise Refused("in_progress", "The task has not been asked to stop yet.") from None
+        return await self._transport.forward(self._sent)
+
+    async def _update(self, task: Task | None, origin: Request, responses: Any, send: Send) -> Json:
+        if not isinstance(responses, Mapping):
+            return outcomes.error(outcomes.INVALID_PARAMS, "tasks/update needs inputResponses, an object.")
+        answers_digest(responses)  # for its limits
+        call, later = await with_tool(origin), origin.transport.has_guarded_worker
+        for _ in range(_LOOKS):
+            if task is None:
+                return NOT_FOUND
+            task, reply = await self._look_up(task)
+            if "error" in reply:
+                return reply
+            if answers.is_a_late_no(task.state, responses):
+                raise Refused("already_answered")
+            questions = answers.open_questions(reply["result"])
+            changes = await answers.judged(task.state, questions, responses, call, origin.policy, later=later)
+            if not changes:
+                return ACKNOWLEDGED
+            if changed := await self._record_answers(task, changes):
+                fresh = {key: answer for key, answer in changed.state.won.items() if key not in task.state.won}
+                if fresh and self._config.audit and not later:
+                    await Audit(self._config.audit, self._records.key(task.id), call).answered(questions, fresh)
+                if "gave_up" in changes:
+                    await self.try_to_ask("tasks/cancel", task.id)
+                if "won" in changes:
+                    await self._deliver(changed, send(fresh))
+                return ACKNOWLEDGED
+            task = await self._records.load(task.id)
+        raise Refused("in_progress")
+
+    async def _record_answers(self, task: Task, changes: Json) -> Task | None:
+        if "won" in changes:
+            changes["send_at"] = self._after_a_lease()
+        try:
+            return await self._records.change(task, **changes)
+        except Refused:
+            raise answer_in_doubt() from None
+
+    async def _look_up(self, task: Task) -> tuple[Task, Json]:
+        try:
+            reply = await self._ask("tasks/get", task.id)
+        except Refused:
+            raise Refused("in_progress", "The task could not be looked up.") from None
+        return await self._checked(task, reply)
+
+    async def _checked(self, task: Task, reply: Json) -> tuple[Task, Json]:
+        """Hold the server's account of a task to the record, which must last as long as the client is told."""
+        if _is_gone(task, reply):
+            if task.key_record:
+                with contextlib.suppress(Refused):
+                    await self._origins.mark_gone(task.key_record, task.id, task)
+            return task, reply if "error" in reply else NOT_FOUND
+        if "result" in reply:
+            task = await self._origins.renew(task, lifetime(reply["result"]))
+        return task, reply
+
+    async def _shown(self, task: Task, account: Json) -> Json:
+        """Act on the server's account of a task, and return the client's."""
+        questions = answers.open_questions(account)
+        if task.state.gave_up and questions:
+            await self.try_to_ask("tasks/cancel", task.id)
+        unsent = {key: answer for key, answer in task.state.won.items() if key in questions}
+        if unsent and self._ledger.now() >= task.state.send_at and not task.state.gave_up:
+            with contextlib.suppress(Refused):
+                if mine := await self._records.change(task, send_at=self._after_a_lease()):
+                    await self._deliver(mine, self._ask("tasks/update", task.id, inputResponses=unsent))
+        shown = answers.shown(task.state, account)
+        if task.state.flow and (final := final_reply(shown)):
+            with contextlib.suppress(Refused):  # The next poll or retry tries again.
+                await self._origins.keep_result(task, final)
+        return shown
+
+    async def _deliver(self, task: Task, sending: Awaitable[Json]) -> None:
+        """If it fails, the next poll sends the answers again. If this worker dies, a poll after its lease does."""
+        with contextlib.suppress(Refused, NotRun):
+            if "result" in await sending:
+                return
+        log.warning("A task's answers did not reach the server. They will be sent again.")
+        with contextlib.suppress(Refused):
+            await self._records.change(task, send_at=0)
+
+    def _forward_answers(self, won: Json) -> Awaitable[Json]:
+        return self._transport.forward(replace(self._sent, answers=won))
+
+    def _ask(self, method: str, id: str, **params: Any) -> Awaitable[Json]:
+        return self._transport.request(method, {"taskId": id, **params, "_meta": meta_for(self._sent)})
+
+    def _after_a_lease(self) -> int:
+        return self._ledger.now() + milliseconds(self._ledger.lease)
+
+
+def _is_gone(task: Task, reply: Json) -> bool:
+    if "result" in reply and not task.is_described_by(reply["result"]):
+        log.warning("A task counts as gone, as the server gives another createdAt for its id than at first.")
+        return True
+    return bool(reply.get("error", {}).get("code") == outcomes.INVALID_PARAMS)
