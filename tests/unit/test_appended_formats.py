@@ -51,12 +51,15 @@ async def test_a_question_of_the_gate():
     assert (await call(await restored("question"), token=FROZEN["question"]["token"], answers=YES)).text == "Booked."
 
 
-async def test_a_window_and_its_code():
+async def test_a_window():
     guard = await restored("code", repeat_window=600)
     assert "already ran 60 seconds ago" in (await call(guard, capabilities={})).text
-    assert (
-        await call(guard, arguments={"confirmation_code": FROZEN["code"]["code"]}, capabilities={})
-    ).text == "Booked."
+
+
+async def test_the_code_of_a_window():
+    guard = await restored("code", repeat_window=600)
+    arguments = {"confirmation_code": FROZEN["code"]["code"]}
+    assert (await call(guard, arguments=arguments, capabilities={})).text == "Booked."
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "ruling"])
@@ -77,14 +80,15 @@ async def test_a_checkpoint_with_its_receipt_or_its_ruling(name, tmp_path):
     assert reply.text == {"checkpoint": "paid, entry 1", "ruling": "paid, by hand"}[name]
 
 
-async def test_a_task_and_the_state_in_its_queue():
+async def test_a_task():
+    (key,) = (await Office(None).ask("get", on=await restored("task"))).questions
+    assert key == FROZEN["task"]["key"]
+
+
+async def test_the_state_in_a_tasks_queue():
     async def handler(call):
         return says(f"{call.state} {call.arguments['date']}") if call.answers else asks()
 
-    guard, office = await restored("task"), Office(None)
-    (key,) = (await office.ask("get", on=guard)).questions
-    assert key == FROZEN["task"]["key"]
-    ending = await deliver(
-        Tasks(doors_of(guard).own()), Delivery("T", 2, FROZEN["task"]["state"], CINDER), handler, office
-    )
+    tasks = Tasks(doors_of(await restored("task")).own())
+    ending = await deliver(tasks, Delivery("T", 2, FROZEN["task"]["state"], CINDER), handler, Office(None))
     assert Reply(ending.reply).text == "asked 2027-01-01"

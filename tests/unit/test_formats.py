@@ -9,13 +9,12 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import redis
 from cryptography.cobblestone import Cobblestone256Decryptor
 
 from examples.rig.wire import Reply
 from mrtr_state import Call, Guard, InvalidState, Policy, Sealer
 from mrtr_state.protocol import jsontext
-from mrtr_state.stores import MemoryStore, RedisStore, SQLiteStore
+from mrtr_state.stores import MemoryStore, SQLiteStore
 from mrtr_state.tokens.canonical import canonical
 from tests import frozen
 from tests.desk import CINDER
@@ -80,14 +79,13 @@ async def test_once():
     )
 
 
-async def test_the_layout_of_each_store(tmp_path, redis_url):
+async def test_the_layout_of_the_sqlite_store(tmp_path):
     with closing(sqlite3.connect(tmp_path / "state.db")) as db:
         db.executescript("\n".join(V1["sqlite"]))
-    redis.from_url(redis_url).set(V1["redis"]["key"], bytes.fromhex(V1["redis"]["hex"]), px=600_000)
-    for store in (SQLiteStore(tmp_path / "state.db"), RedisStore(redis_url)):
-        entry = await store.read("id")
-        assert (entry.version, entry.data) == (b"0123456789abcdef", b"\0data\xff")
-        await store.aclose()
+    store = SQLiteStore(tmp_path / "state.db")
+    entry = await store.read("id")
+    assert (entry.version, entry.data) == (b"0123456789abcdef", b"\0data\xff")
+    await store.aclose()
 
 
 def decrypt(message, purpose):
@@ -103,38 +101,50 @@ def digest(data):
     return sha256(data).digest()
 
 
-def test_the_spec_is_enough_to_read_a_token_and_its_record():
-    pack = msgspec.msgpack.encode
-    request = pack([b"tools/call", b"book", b"", {b"attendees": 6, b"date": b"2027-01-01"}])
-    binding = [digest(b"desk"), digest(b"alice"), digest(request)]
-    message = base64.urlsafe_b64decode(V1["sealer"][0]["token"] + "==")
-    assert decrypt(message, b"mrtr-state sealer") == [1_800_000_600_000, binding, "plain é".encode()]
+def unspell(token):
+    return base64.urlsafe_b64decode(token + "==")
 
-    (record,), token = V1["flows"][0]["records"], V1["flows"][0]["call"]["token"]
-    flow, ticket, *rest, continuation = decrypt(base64.urlsafe_b64decode(token + "=="), b"mrtr-state token")
-    assert (flow.hex(), digest(ticket)[:16].hex(), rest) == (
-        record["id"],
-        record["version"],
-        [1_800_000_600_000, binding, 0],
-    )
-    assert (continuation[1], list(json.loads(continuation[2])), continuation[3:]) == (
-        b"plain",
-        ["room"],
-        [b"{}", 0, False],
-    )
-    fields = decrypt(bytes.fromhex(record["data"]), b"mrtr-state record " + flow)
-    assert fields == ["open", binding, 0, ticket, 1_800_000_600_000, None, [], b"", None, 0, None]
+
+pack = msgspec.msgpack.encode
+REQUEST = pack([b"tools/call", b"book", b"", {b"attendees": 6, b"date": b"2027-01-01"}])
+BINDING = [digest(b"desk"), digest(b"alice"), digest(REQUEST)]
+(RECORD,) = V1["flows"][0]["records"]
+TOKEN = unspell(V1["flows"][0]["call"]["token"])
+
+
+def test_the_spec_is_enough_to_read_a_sealers_token():
+    message = unspell(V1["sealer"][0]["token"])
+    assert decrypt(message, b"mrtr-state sealer") == [1_800_000_600_000, BINDING, "plain é".encode()]
+
+
+def test_the_spec_is_enough_to_read_a_flows_token():
+    flow, ticket, *rest, continuation = decrypt(TOKEN, b"mrtr-state token")
+    assert flow.hex() == RECORD["id"]
+    assert digest(ticket)[:16].hex() == RECORD["version"]
+    assert rest == [1_800_000_600_000, BINDING, 0]
+    assert continuation[1] == b"plain"
+    assert list(json.loads(continuation[2])) == ["room"]
+    assert continuation[3:] == [b"{}", 0, False]
+
+
+def test_the_spec_is_enough_to_read_a_record():
+    flow, ticket, *_ = decrypt(TOKEN, b"mrtr-state token")
+    fields = decrypt(bytes.fromhex(RECORD["data"]), b"mrtr-state record " + flow)
+    assert fields == ["open", BINDING, 0, ticket, 1_800_000_600_000, None, [], b"", None, 0, None]
+
+
+def test_the_spec_is_enough_to_derive_a_flows_id():
     assert digest(pack([b"desk", b"alice", b"tools/call", b"book", b"order-1"])).hex() == V1["flow_id"]["hex"]
 
 
-def test_an_anonymous_binding_and_the_default_audience_and_ttl():
+def test_what_a_token_holds_when_every_option_has_its_default():
     token = Sealer(V1["key"], clock=now).seal("", Call("", "", {}))
     expires, binding, _ = decrypt(base64.urlsafe_b64decode(token + "=="), b"mrtr-state sealer")
     assert (expires, binding[:2]) == ((V1["now"] + 600) * 1000, [digest(b""), b""])
 
 
 @pytest.mark.parametrize("keyed", [False, True])
-async def test_each_write_holds_what_a_later_request_can_need_and_no_more(desk, backend, keyed):
+async def test_each_write_holds_exactly_what_a_later_request_can_need(desk, backend, keyed):
     desk.configure(keys=V1["key"], policy=Policy(rerun_after_crash=True, retain=900))
     leg = {"rounds": 2, "idempotency_key": "k" * keyed}
     await desk.leg((await desk.leg(await desk.token(**leg), CINDER, **leg)).token, CINDER, **leg)

@@ -3,19 +3,16 @@
 import ast
 import importlib
 import inspect
-import subprocess
-import sys
 import typing
 from pathlib import Path
 
 import mrtr_state
 from mrtr_state import cli
 from mrtr_state.protocol import errors
+from tests.unit.packages import FRAMEWORKS, PACKAGES
 
 SOURCE = Path(mrtr_state.__file__).parent
 RELEASED = Path(__file__).parents[1] / "surface.txt"
-PACKAGES = ["mrtr_state", "mrtr_state.stores", "mrtr_state.testing", "mrtr_state.adapters.asgi"]
-FRAMEWORKS = {"mcp", "mcp_types", "fastmcp", "starlette", "uvicorn", "aiohttp", "yarl", "anyio", "httpx2"}
 
 
 def parameters(name, function):
@@ -78,13 +75,13 @@ def folders(*names):
     return {str(Path(path).parent) for path in importers(*names)}
 
 
-def test_frameworks_stay_in_the_adapters_redis_in_its_store_and_the_cipher_in_one_file():
+def test_frameworks_stay_in_the_adapters():
     assert folders(*FRAMEWORKS) == {"adapters/sdk", "adapters/proxy"}
-    assert (folders("redis"), importers("cryptography")) == ({"stores/redis"}, {"tokens/keys.py"})
 
 
-def test_the_core_loads_no_framework():
-    code = f"import sys, {', '.join(PACKAGES)}; mrtr_state.Guard(); print(*sys.modules)"
-    assert not (FRAMEWORKS | {"redis", "psycopg", "sqlalchemy"}) & set(
-        subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    )
+def test_redis_stays_in_its_store():
+    assert folders("redis") == {"stores/redis"}
+
+
+def test_the_cipher_stays_in_one_file():
+    assert importers("cryptography") == {"tokens/keys.py"}

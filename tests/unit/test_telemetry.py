@@ -15,11 +15,10 @@ from examples.rig.processes import free_port
 from examples.rig.wire import accept
 from mrtr_state import Call, Flow, Guard, Policy, Sealer, interactive, validate_responses
 from mrtr_state.guard.guard import doors_of
+from mrtr_state.guard.questions import Asking
 from mrtr_state.stores import MemoryStore, RedisStore
 from mrtr_state.telemetry import log
 from tests.desk import CINDER, KEY, asks, form, nested, says
-from tests.integration.adapters.upstream import Caller
-from tests.tellers import proxy
 
 MARK = "5ec2e7"
 SECRET_KEY = (MARK * 11)[:64]
@@ -54,37 +53,56 @@ def seen():
     return Seen(*exporters())
 
 
-async def test_each_leg_has_a_span_and_a_count(desk, seen):
+async def five_legs(desk, seen):
+    """The attributes of their spans, without the first part of each name."""
     tool = {"tool": {"name": "book"}}
     token = await desk.token()
     for each in (token, token, "forged"):
         await desk.leg(each, CINDER, call=tool)
     await desk.leg(rounds=0, call={"protocol_version": "2025-11-25"}, on=desk.b)
-    short = [{name.split(".", 1)[1]: value for name, value in span.attributes.items()} for span in seen.spans()]
-    assert [(each["name"], each["outcome"], each["replayed"], each["protocol.version"]) for each in short] == [
+    return [{name.split(".", 1)[1]: value for name, value in span.attributes.items()} for span in seen.spans()]
+
+
+async def test_each_leg_has_a_span(desk, seen):
+    legs = await five_legs(desk, seen)
+    assert [(each["name"], each["outcome"], each["replayed"], each["protocol.version"]) for each in legs] == [
         ("_OTHER", "asked", False, "2026-07-28"),
         ("book", "completed", False, "2026-07-28"),
         ("book", "completed", True, "2026-07-28"),
         ("book", "invalid_request_state", False, "2026-07-28"),
         ("book", "completed", False, "2025-11-25"),
     ]
-    assert {each["method.name"] for each in short} == {"tools/call"}
-    assert [each["store.time"] > 0 for each in short] == [True, True, True, False, False]
-    assert all(
-        span.attributes["mrtr_state.store.time"] * 1e9 <= span.end_time - span.start_time for span in seen.spans()
-    )
-    counters = seen.counters()
-    assert sum(point.value for point in counters["mrtr_state.legs"]) == 5
-    stored = sum(point.value for point in counters["mrtr_state.store.time"])
-    assert stored == pytest.approx(sum(each["store.time"] for each in short))
+    assert {each["method.name"] for each in legs} == {"tools/call"}
 
 
-async def test_made_up_names_become_no_label_and_forge_no_log_line(desk, seen, caplog):
-    caplog.set_level(logging.DEBUG, log.name)
+async def test_each_leg_is_counted(desk, seen):
+    await five_legs(desk, seen)
+    assert sum(point.value for point in seen.counters()["mrtr_state.legs"]) == 5
+
+
+async def test_each_legs_time_in_the_store_is_measured(desk, seen):
+    legs = await five_legs(desk, seen)
+    assert [each["store.time"] > 0 for each in legs] == [True, True, True, False, False]
+    for span in seen.spans():
+        assert span.attributes["mrtr_state.store.time"] * 1e9 <= span.end_time - span.start_time
+    stored = sum(point.value for point in seen.counters()["mrtr_state.store.time"])
+    assert stored == pytest.approx(sum(each["store.time"] for each in legs))
+
+
+async def send_made_up_names(desk):
     for number in range(50):
         forged = {"name": f"x{number}\nERROR forged", "protocol_version": f"9{number}\nERROR forged"}
         await desk.leg("forged", call=forged)
+
+
+async def test_made_up_names_become_no_label(desk, seen):
+    await send_made_up_names(desk)
     assert len(seen.counters()["mrtr_state.legs"]) == 1
+
+
+async def test_made_up_names_forge_no_log_line(desk, caplog):
+    caplog.set_level(logging.DEBUG, log.name)
+    await send_made_up_names(desk)
     assert "forged" not in caplog.text
 
 
@@ -199,26 +217,11 @@ async def test_no_secret_gets_into_a_log_a_span_a_repr_or_an_error(desk, seen, c
         assert secret not in everything
 
 
-async def test_no_secret_gets_into_the_output_of_a_proxy_whose_store_and_upstream_fail(wire, redis_url):
-    env = {"MRTR_STATE_KEYS": SECRET_KEY, "MRTR_STATE_STORE": redis_url.replace("//", f"//nobody:{MARK}@")}
-    with proxy(f"http://127.0.0.1:{free_port()}/mcp", "--principal-header", "x-user", env=env) as server:
-        caller = Caller(wire, server.ready().url)
-        replies = [
-            await caller.answer(query=f"?key={MARK}", headers={"x-user": MARK}, **options)
-            for options in [
-                {"arguments": {MARK: MARK}},
-                {"arguments": {"idempotency_key": MARK}},
-                {"requestState": MARK},
-                {"edit": lambda text: MARK},
-            ]
-        ]
-        async with wire.http.get(server.url.replace("/mcp", "/healthz")) as health:
-            assert [*(reply.status for reply in replies), health.status] == [502, 502, 200, 400, 503]
-        assert "AuthenticationError" in server.output()
-        assert MARK not in server.output() + str(replies)
-
-
 async def test_even_a_server_that_has_every_tool_makes_a_bounded_number_of_labels(desk, seen):
     for number in range(1100):
         await desk.leg(rounds=0, idempotency_key="k", call={"name": str(number), "tool": {"name": str(number)}})
     assert len({span.attributes["mrtr_state.name"] for span in seen.spans()}) == 1001
+
+
+def test_a_value_shows_nothing_of_its_fields():
+    assert repr(Asking({"SECRET": 1})) == "<Asking>"

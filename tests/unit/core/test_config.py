@@ -3,6 +3,8 @@ from functools import partial
 import pytest
 
 from mrtr_state import Call, Guard, Policy, Sealer
+from mrtr_state.gate.selection import Selection
+from mrtr_state.guard.guard import doors_of
 from tests.desk import CINDER, KEY, OTHER_KEY
 
 
@@ -93,3 +95,10 @@ def test_a_guard_does_not_ignore_the_environment_in_silence(monkeypatch, name):
     with pytest.raises(ValueError, match=r"Guard\.from_env"):
         Guard(ttl=60)
     Guard(store="memory://")
+
+
+def test_a_pattern_that_matches_no_tool_is_an_error_in_the_log(caplog):
+    doors_of(Guard(policy=Policy(confirm=Selection(("wrte_*", "Read*"), False)))).own().compare_names(
+        ["read", "write_file"]
+    )
+    assert [record.args[0] for record in caplog.records] == ["wrte_*"]

@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from mrtr_state import Flow, Guard, Policy, Refused, interactive
+from mrtr_state.ledger.rate import Rate
 from tests.desk import CINDER, nested
 
 UNVERIFIED = {"principal": None, "headers": {"Authorization": "Bearer x"}}
@@ -118,3 +119,9 @@ async def test_ping_says_whether_the_store_takes_a_new_flow(desk):
     desk.a.link.down = True
     with pytest.raises(Refused, match="cannot reach"):
         await desk.a.ping()
+
+
+def test_a_rate_takes_back_nothing_from_a_minute_that_is_over():
+    rate = Rate(1, lambda: 0)
+    rate.give_back(b"ann")
+    assert [rate.take(b"ann") for _ in range(2)] == [True, False]

@@ -1,9 +1,8 @@
 import asyncio
-import datetime
 
 import pytest
 
-from mrtr_state import Guard, NoEffect, Policy, Refused
+from mrtr_state import NoEffect, Policy
 from tests.desk import BASALT, CINDER, INVALID, asks, says, unmarked
 
 K = {"idempotency_key": "k"}
@@ -54,7 +53,7 @@ async def test_a_restart_that_races_an_answer_gets_the_reply(desk):
     assert ((await desk.leg(**K)).text, desk.effects) == ("effect 0", ["cinder"])
 
 
-async def test_a_key_belongs_to_its_principal_audience_and_tool(desk):
+async def test_a_key_holds_only_within_its_own_scope(desk):
     others = [{"call": {field: "other"}} for field in ("principal", "name")] + [{"call": {"principal": None}}]
     others += [{"call": {"method": "prompts/get"}}, {"on": desk.worker(audience="bank")}, {}]
     assert [(await desk.leg(**ONCE, **other)).text for other in others] == [f"effect {n}" for n in range(6)]
@@ -119,7 +118,7 @@ async def test_a_key_is_hidden_only_from_a_tool_that_would_reject_it(desk):
 
 
 @pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-API-Key", "api-key"])
-async def test_a_key_with_credentials_but_no_verified_subject_is_refused(desk, header):
+async def test_a_key_with_unverified_credentials_is_refused(desk, header):
     unverified = {"call": {"principal": None, "headers": {header: "secret"}}}
     assert ((await desk.leg(**ONCE, **unverified)).reason, desk.calls) == ("forbidden", [])
     assert (await desk.leg(rounds=0, **unverified)).text == "effect 0"
@@ -188,54 +187,3 @@ async def test_an_open_question_is_not_sent_to_a_client_that_cannot_take_it(desk
     assert (await desk.leg(call=OLD, **K)).reason == "in_progress"
     assert (await desk.leg(call={"capabilities": {}}, **K))["error"]["code"] == -32021
     assert (await desk.leg(token, CINDER, **K)).text == "effect 0"
-
-
-async def reason_of(call):
-    with pytest.raises(Refused) as raised:
-        await call
-    return raised.value.reason
-
-
-async def test_once_runs_an_action_once_and_every_caller_sees_its_json_form(desk):
-    async def action():
-        desk.effects.append(1)
-        await asyncio.sleep(5)
-        return {"on": datetime.date(2027, 1, 1), "pair": (1, 2)}
-
-    results = await asyncio.gather(*(guard.once("k", action, arguments=[1]) for guard in (desk.a, desk.b) * 4))
-    assert (results, desk.effects) == ([{"on": "2027-01-01", "pair": [1, 2]}] * 8, [1])
-    assert await reason_of(desk.a.once("k", action, arguments=[2])) == "key_conflict"
-    assert await reason_of(desk.a.once(" ", action)) == "key_required"
-    await desk.a.once("k", action, principal="bob")
-    assert desk.effects == [1, 1]
-
-
-async def test_once_frees_its_key_only_for_no_effect():
-    guard, effects = Guard(), []
-
-    def fail(error):
-        effects.append(error)
-        raise error
-
-    for error in (NoEffect, NoEffect, KeyError):
-        with pytest.raises(error):
-            await guard.once("k", lambda error=error: fail(error))
-    assert await reason_of(guard.once("k", lambda: fail(KeyError))) == "outcome_unknown"
-    assert effects == [NoEffect, NoEffect, KeyError]
-
-
-async def test_once_with_a_result_that_cannot_be_kept_does_not_run_again():
-    guard = Guard()
-    with pytest.raises(TypeError, match="action ran"):
-        await guard.once("k", object)
-    assert await reason_of(guard.once("k", object)) == "already_done"
-    assert await guard.once("none", lambda: None) is await guard.once("none", lambda: 1) is None
-
-
-async def test_once_needs_a_store_and_a_function():
-    storeless = Guard(store="none")
-    with pytest.raises(ValueError, match="needs a store"):
-        await storeless.once("k", list)
-    await storeless.aclose()
-    with pytest.raises(TypeError, match="lambda"):
-        await Guard().once("k", "result")

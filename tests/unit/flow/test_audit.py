@@ -45,20 +45,41 @@ async def test_the_hook_hears_the_whole_flow_under_one_record(mode, key):
     )
 
 
-async def test_a_hook_that_raises_is_logged_and_the_flow_goes_on(desk, caplog):
+async def test_a_hook_that_raises_does_not_stop_the_flow(desk):
     desk.configure(audit=lambda event: {}["SECRET"])
     assert (await desk.leg(await desk.token(), CINDER)).text == "effect 0"
-    assert (caplog.text.count("audit hook raised KeyError"), "SECRET" in caplog.text) == (3, False)
 
 
-async def test_it_hears_of_an_unknown_outcome_and_not_of_a_call_that_is_no_flow_or_was_given_back(desk):
+async def test_a_hook_that_raises_is_logged_by_its_type_alone(desk, caplog):
+    desk.configure(audit=lambda event: {}["SECRET"])
+    await desk.leg(await desk.token(), CINDER)
+    assert caplog.text.count("audit hook raised KeyError") == 3
+    assert "SECRET" not in caplog.text
+
+
+@pytest.fixture
+def heard(desk):
+    heard = []
+    desk.configure(audit=lambda event: heard.append(event.outcome or event.kind))
+    return heard
+
+
+async def test_the_hook_hears_of_an_unknown_outcome(desk, heard):
+    desk.configure(ttl=5)
+    await desk.leg(rounds=0, seconds=9, idempotency_key="k")
+    assert heard == ["outcome_unknown"]
+
+
+async def test_the_hook_does_not_hear_of_a_call_that_is_no_flow(desk, heard):
     async def plain(call):
         return says("Free.")
 
-    events = []
-    desk.configure(audit=events.append, ttl=5, policy=Policy(check=lambda call, answers: 1 / 0))
     await desk.leg(handler=plain)
+    assert heard == []
+
+
+async def test_the_hook_does_not_hear_of_a_leg_that_was_given_back(desk, heard):
+    desk.configure(policy=Policy(check=lambda call, answers: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         await desk.leg(await desk.token(), CINDER)
-    await desk.leg(rounds=0, seconds=9, idempotency_key="k")
-    assert [event.outcome or event.kind for event in events] == ["question", "outcome_unknown"]
+    assert heard == ["question"]

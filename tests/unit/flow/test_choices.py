@@ -25,26 +25,35 @@ def asking(annotation, field):
     return order
 
 
-@pytest.mark.parametrize(
-    ("annotation", "extra"),
-    [
-        (str, {"oneOf": TITLED}),
-        (str, {"anyOf": TITLED}),
-        (str | None, {"oneOf": TITLED}),
-        (str, {"oneOf": [option | {"type": "string"} for option in TITLED]}),
-        (str, {"enum": ["s", "l"], "enumNames": ["Small", "Large"]}),
-        (Literal["s", "l", "xl"], {"oneOf": TITLED}),
-        (SMALL | LARGE, None),
-        (list[str], {"items": {"anyOf": TITLED}}),
-        (list[str] | None, {"items": {"oneOf": TITLED}}),
-        (list[SMALL | LARGE], None),
-    ],
-)
-async def test_every_spelling_of_choices_reaches_the_client_and_holds(play, annotation, extra):
+SPELLINGS = [
+    (str, {"oneOf": TITLED}),
+    (str, {"anyOf": TITLED}),
+    (str | None, {"oneOf": TITLED}),
+    (str, {"oneOf": [option | {"type": "string"} for option in TITLED]}),
+    (str, {"enum": ["s", "l"], "enumNames": ["Small", "Large"]}),
+    (Literal["s", "l", "xl"], {"oneOf": TITLED}),
+    (SMALL | LARGE, None),
+    (list[str], {"items": {"anyOf": TITLED}}),
+    (list[str] | None, {"items": {"oneOf": TITLED}}),
+    (list[SMALL | LARGE], None),
+]
+
+
+async def shown_field(play, annotation, extra):
     await play.start(asking(annotation, Field(json_schema_extra=extra)))
-    shown = play.params["requestedSchema"]["properties"]["size"]
-    good, bad = (["l"], ["xl"]) if "items" in shown else ("l", "xl")
+    return play.params["requestedSchema"]["properties"]["size"]
+
+
+@pytest.mark.parametrize(("annotation", "extra"), SPELLINGS)
+async def test_every_spelling_of_choices_reaches_the_client(play, annotation, extra):
+    shown = await shown_field(play, annotation, extra)
     assert (shown["items"]["anyOf"] if "items" in shown else shown["oneOf"]) == TITLED
+
+
+@pytest.mark.parametrize(("annotation", "extra"), SPELLINGS)
+async def test_every_spelling_of_choices_holds(play, annotation, extra):
+    shown = await shown_field(play, annotation, extra)
+    good, bad = (["l"], ["xl"]) if "items" in shown else ("l", "xl")
     assert (await play.answer(accept(size=bad))).questions
     assert (await play.answer(accept(size=good))).text == repr(good)
 

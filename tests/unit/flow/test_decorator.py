@@ -1,7 +1,6 @@
+import importlib
 import inspect
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from mcp.server import MCPServer
@@ -52,13 +51,16 @@ def test_a_flow_parameter_that_a_framework_can_see_names_the_decorator():
         MCPServer("desk").tool()(book)
 
 
-async def test_it_runs_only_behind_a_guard_and_a_request_has_one_flow():
+async def test_it_runs_only_behind_a_guard():
+    with pytest.raises(RuntimeError, match="protect"):
+        await Hotel().book()
+
+
+async def test_a_request_has_one_flow():
     @interactive
     async def outer(flow: Flow):
         await Hotel().book()
 
-    with pytest.raises(RuntimeError, match="protect"):
-        await Hotel().book()
     with pytest.raises(RuntimeError, match="one flow"):
         await run(outer, {})
 
@@ -118,7 +120,13 @@ async def test_run_raises_what_ends_the_flow():
         await run(wordless, {})
 
 
-def test_mypy_accepts_right_usage_and_finds_each_mistake():
-    usage = Path(__file__).with_name("usage.py")
-    checked = subprocess.run([sys.executable, "-m", "mypy", "--strict", usage], capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout
+def test_resume_without_its_keyword_names_the_fix():
+    with pytest.raises(TypeError, match="resume=True"):
+        interactive(True)
+
+
+def test_a_missing_sql_extra_names_the_fix(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mrtr_state.sql", raising=False)
+    monkeypatch.setitem(sys.modules, "mrtr_state.sql.receipts", None)
+    with pytest.raises(ImportError, match=r"mrtr-state\[sql\]"):
+        importlib.import_module("mrtr_state.sql")

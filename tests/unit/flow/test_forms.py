@@ -40,7 +40,7 @@ def asking(model, play):
     return order
 
 
-async def test_a_model_becomes_a_flat_form_and_its_other_rules_still_hold(play):
+async def test_a_model_becomes_a_flat_form(play):
     await play.start(asking(Order, play))
     schema = play.params["requestedSchema"]
     ElicitRequestFormParams.model_validate(play.params)
@@ -54,6 +54,10 @@ async def test_a_model_becomes_a_flat_form_and_its_other_rules_still_hold(play):
         "extras": {"type": "array", "items": {"type": "string", "enum": ["ice", "lemon"]}, "default": []},
         "gift": {"type": "boolean", "default": False},
     }
+
+
+async def test_a_rule_that_the_form_cannot_show_still_holds(play):
+    await play.start(asking(Order, play))
     await play.answer(accept(size="l", day="2027-01-02", promoCode="abc"))
     assert "promoCode: String should match pattern" in play.params["message"]
     await play.answer(accept(size="l", day="2027-01-02", price=19.99, extras=["ice"], gift=None))
@@ -90,7 +94,7 @@ class Tip(BaseModel, use_enum_values=True):
         ({"zip": "", "at": "", "note": ""}, {"note": ""}),
     ],
 )
-async def test_an_answer_is_the_same_before_and_after_a_step(play, content, fields):
+async def test_a_step_does_not_change_an_answer(play, content, fields):
     await play.start(asking(Tip, play))
     await play.answer(accept(**content))
     assert [(await play.answer(True)).text] == play.effects == [repr(Tip(**fields))]

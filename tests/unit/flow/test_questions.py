@@ -21,8 +21,7 @@ def booking(play, free, **options):
     return book
 
 
-@pytest.mark.parametrize("no", [DECLINE, CANCEL, False])
-async def test_rule_1_anything_but_a_yes_stops_the_flow_and_the_outcome_names_the_steps(play, no):
+async def answer_after_a_backup(play, answer):
     @interactive
     async def delete(flow: Flow):
         await flow.step("backup", play.act, "backup")
@@ -30,13 +29,23 @@ async def test_rule_1_anything_but_a_yes_stops_the_flow_and_the_outcome_names_th
         await flow.step("delete", play.act, "delete")
 
     await play.start(delete)
-    reply = await play.answer(no)
+    return await play.answer(answer)
+
+
+@pytest.mark.parametrize("no", [DECLINE, CANCEL, False])
+async def test_rule_1_any_kind_of_no_stops_the_flow(play, no):
+    reply = await answer_after_a_backup(play, no)
     assert (reply.reason, play.effects) == ("declined", ["backup"])
+
+
+@pytest.mark.parametrize("no", [DECLINE, CANCEL, False])
+async def test_rule_1_the_outcome_of_a_no_names_the_steps_that_ran(play, no):
+    reply = await answer_after_a_backup(play, no)
     assert "Steps that ran: 'backup'." in reply.text
 
 
 @pytest.mark.parametrize(("no", "reason"), [(DECLINE, "decline"), (CANCEL, "cancel")])
-async def test_rule_1_a_handler_can_catch_a_decline_and_go_on(play, no, reason):
+async def test_rule_1_a_handler_that_catches_a_decline_goes_on(play, no, reason):
     @interactive
     async def upsell(flow: Flow):
         try:
@@ -85,18 +94,24 @@ async def test_rule_3_a_changed_price_is_asked_again(play):
     assert play.effects == ["charge 99"]
 
 
-async def test_rule_3_a_choice_stands_while_it_is_offered_and_is_never_replaced(play):
+async def test_rule_3_a_choice_stands_while_it_is_offered(play):
     free = ["aurora", "basalt", "cinder"]
     await play.start(booking(play, free, ask_if_one=False))
     free.remove("aurora")
     await play.answer("cinder")
+    assert play.effects == ["cinder"]
+
+
+async def test_rule_3_a_choice_that_is_gone_is_never_replaced(play):
+    free = ["basalt", "cinder"]
     await play.start(booking(play, free, ask_if_one=False))
     free.remove("cinder")
     await play.answer("cinder")
-    assert (play.params["requestedSchema"]["properties"]["room"]["enum"], play.effects) == (["basalt"], ["cinder"])
+    assert play.params["requestedSchema"]["properties"]["room"]["enum"] == ["basalt"]
+    assert play.effects == []
     free.clear()
     assert "nothing to choose from" in (await play.answer("basalt")).text
-    assert play.effects == ["cinder"]
+    assert play.effects == []
 
 
 async def test_rule_4_a_single_option_is_taken_only_if_nothing_speaks_against_it(play):
@@ -214,9 +229,7 @@ async def test_rule_7_an_answer_is_judged_on_every_leg_until_a_step_settles_it(p
     assert ((await play.answer(True)).text, play.effects) == ("bea", ["bea"])
 
 
-async def test_choose_many_returns_each_value_once_and_asks_again_if_one_is_gone(play):
-    files = {"a": "A", "b": "B", "c": "C"}
-
+def deleting(play, files):
     @interactive
     async def delete(flow: Flow):
         for name in await flow.choose_many("files", "Which?", files):
@@ -224,25 +237,43 @@ async def test_choose_many_returns_each_value_once_and_asks_again_if_one_is_gone
             del files[name]
         await flow.confirm("done", "Done?")
 
-    await play.start(delete)
+    return delete
+
+
+async def test_choose_many_asks_again_if_a_value_is_gone(play):
+    files = {"a": "A", "b": "B", "c": "C"}
+    await play.start(deleting(play, files))
     del files["c"]
     assert list((await play.answer(["a", "c"])).questions) == ["files"]
+    await play.answer(["b"])
+    assert play.effects == ["b"]
+
+
+async def test_choose_many_returns_each_value_once(play):
+    files = {"a": "A", "b": "B"}
+    await play.start(deleting(play, files))
     await play.answer(["b", "b"])
     files["b"] = "B again"
     assert ((await play.answer(True)).text, play.effects) == ("None", ["b"])
 
 
-async def test_sample_and_roots_return_typed_results(play):
-    @interactive
-    async def summarize(flow: Flow):
-        roots = await flow.roots("roots")
-        sample = await flow.sample("summary", f"Sum up {roots.roots[0].uri}", max_tokens=9, system_prompt="Be brief.")
-        return sample.model, sample.text
+@interactive
+async def summarize(flow: Flow):
+    roots = await flow.roots("roots")
+    sample = await flow.sample("summary", f"Sum up {roots.roots[0].uri}", max_tokens=9, system_prompt="Be brief.")
+    return sample.model, sample.text
 
+
+async def test_sample_sends_the_prompt_that_was_built_from_typed_roots(play):
     await play.start(summarize)
     await play.answer({"roots": [{"uri": "file:///a"}]})
     message = {"role": "user", "content": {"type": "text", "text": "Sum up file:///a"}}
     assert play.params == {"messages": [message], "maxTokens": 9, "systemPrompt": "Be brief."}
+
+
+async def test_sample_returns_a_typed_result(play):
+    await play.start(summarize)
+    await play.answer({"roots": [{"uri": "file:///a"}]})
     reply = await play.answer({"role": "assistant", "model": "m", "content": [{"type": "text", "text": "A."}] * 2})
     assert reply.text == "('m', 'A.A.')"
 

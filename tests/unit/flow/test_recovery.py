@@ -8,72 +8,10 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
-from mrtr_state.guard.guard import doors_of
 from mrtr_state.ledger import operator
-from mrtr_state.ledger.records import Record, Seen
 from mrtr_state.testing import crashes
-from tests.desk import says
+from tests.unit.flow.refund import ONCE, TWICE, Refund
 from tests.unit.gate.calls import MUTE, code_of
-
-
-class Refund:
-    """Three steps. The first run dies in `stall`, after that step's effect."""
-
-    def __init__(self, desk, how="step", *, resume=True, stall="pay", key="k"):
-        self.desk, self.effects, self.stall, self.failures = desk, [], stall, {}
-
-        @interactive(resume=resume)
-        async def refund(flow: Flow):
-            await flow.step("hold", self.act, "hold")
-            await self.pause("between")
-            paid = await getattr(flow, how)("pay", self.act, "pay")
-            await flow.step("mail", self.act, "mail")
-            return f"paid {paid}"
-
-        self.use(refund, key)
-
-    def use(self, fn, key="k"):
-        async def handler(call):
-            return says(await fn())
-
-        self.leg = {"handler": handler, "idempotency_key": key}
-
-    async def act(self, what: str) -> int:
-        if what in self.failures:
-            raise self.failures.pop(what)
-        self.effects.append(what)
-        await self.pause(what)
-        return 7
-
-    async def pause(self, where):
-        if where == self.stall:
-            self.stall = None
-            await asyncio.sleep(100)
-
-    async def crash(self, *sent):
-        await self.desk.crash(*sent, **self.leg)
-        await asyncio.sleep(31)
-        return self
-
-    def retry(self, *sent, **options):
-        return self.desk.leg(*sent, **self.leg, **options)
-
-    @property
-    def record(self):
-        return doors_of(self.desk.a).config.ledger.records, bytes.fromhex(self.desk.writes[0].id)
-
-    @property
-    def now(self):
-        return int(self.desk.clock.wall() * 1000)
-
-    def settle(self, step="pay", result=None, rerun_handler=False):
-        return operator.settle(*self.record, step, result, self.now, rerun_handler=rerun_handler)
-
-    def show(self):
-        return operator.show(*self.record, self.now)
-
-
-ONCE, TWICE = ["hold", "pay", "mail"], ["hold", "pay", "pay", "mail"]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +59,7 @@ async def test_a_paused_worker_that_wakes_after_a_takeover_begins_no_step(desk):
     assert ((await paused).reason, refund.effects) == ("in_progress", ONCE)
 
 
-async def test_a_worker_that_wakes_between_its_successors_read_and_swap_wins(desk):
+async def test_a_worker_that_wakes_just_before_its_successors_swap_wins(desk):
     refund, swap = Refund(desk, stall="between"), desk.b.link.swap
     desk.a.link.faults[:] = [None] * 3 + ["lost request"] * 10  # all renewals until it wakes
     paused = asyncio.create_task(refund.retry())
@@ -223,16 +161,24 @@ async def test_what_never_resumes(desk, why):
     assert (await refund.show())["phase"] == ("rolled back" if why == "rolled back" else "dead")
 
 
-async def test_an_ensure_that_raises_goes_to_the_caller_and_a_retry_tries_it_again(desk):
+def with_a_slow_bank(desk):
     refund = Refund(desk, "ensure", stall=None)
     refund.failures["pay"] = TimeoutError("The bank is slow.")
+    return refund
+
+
+async def test_the_exception_of_an_ensure_goes_to_the_caller(desk):
     with pytest.raises(TimeoutError, match="bank"):
+        await with_a_slow_bank(desk).retry()
+
+
+async def test_a_retry_runs_an_ensure_that_raised_again(desk):
+    refund = with_a_slow_bank(desk)
+    with contextlib.suppress(TimeoutError):
         await refund.retry()
-    assert ((await refund.show())["phase"], (await refund.retry()).text, refund.effects) == (
-        "resumable",
-        "paid 7",
-        ONCE,
-    )
+    assert (await refund.show())["phase"] == "resumable"
+    assert (await refund.retry()).text == "paid 7"
+    assert refund.effects == ONCE
 
 
 @pytest.mark.parametrize(
@@ -288,119 +234,6 @@ async def test_a_step_of_a_resuming_handler_that_runs_unclaimed_is_warned_of_onc
     assert caplog.text.count("nothing can resume") == 1
 
 
-@pytest.mark.parametrize(("result", "effects", "paid"), [(b"42", ONCE, "paid 42"), (None, TWICE, "paid 7")])
-@pytest.mark.parametrize("resume", [True, False])
-async def test_a_step_that_is_settled_lets_the_flow_go_on(desk, result, effects, paid, resume):
-    refund = await Refund(desk, resume=resume).crash()
-    if not resume:
-        with pytest.raises(ValueError, match="--rerun-handler"):
-            await refund.settle()
-    await refund.settle(" pay\n", result, rerun_handler=not resume)
-    assert (await refund.show())["steps"] == {
-        "hold": "finished",
-        "pay": "settled as run" if result else "settled as not run",
-    }
-    assert ((await refund.retry()).text, refund.effects) == (paid, effects)
-
-
-async def test_a_result_that_does_not_fit_leaves_the_step_in_doubt(desk):
-    refund = await Refund(desk).crash()
-    await refund.settle(result=b'"seven"')
-    assert ["does not fit" in (await refund.retry()).text for _ in range(2)] == [True, False]
-    await refund.settle(result=b"7")
-    assert ((await refund.retry()).text, refund.effects) == ("paid 7", ONCE)
-
-
-@pytest.mark.parametrize(
-    ("stall", "step", "result", "why"),
-    [
-        ("pay", "mail", None, "in doubt is 'pay'"),
-        ("pay", "pay", b"1" * (2 << 20), "1 MiB"),
-        ("between", "hold", None, "No step is in doubt"),
-        ("between", "pay", b"7", "No step is in doubt"),
-        (None, "pay", None, "ended after all"),
-    ],
-    ids=range(5),
-)
-async def test_settle_refuses_what_does_not_fit_the_record(desk, stall, step, result, why):
-    refund = await Refund(desk, stall=stall).crash()
-    with pytest.raises(ValueError, match=why):
-        await refund.settle(step, result)
-
-
-async def test_settle_refuses_a_live_leg_and_one_without_a_checkpoint(desk):
-    refund = Refund(desk)
-    running = asyncio.create_task(refund.retry())
-    await asyncio.sleep(1)
-    with pytest.raises(ValueError, match="still running"):
-        await refund.settle()
-    assert (await refund.show())["steps"]["pay"] == "running"
-    await running
-    desk.writes.clear()
-    await desk.crash(rounds=0, seconds=9, idempotency_key="other")
-    await asyncio.sleep(31)
-    with pytest.raises(ValueError, match="no checkpoint"):
-        await refund.settle()
-
-
-async def test_a_stuck_flow_without_a_key_is_kept_for_a_day_though_no_request_can_come(desk):
-    refund = Refund(desk)
-
-    @interactive(resume=True)
-    async def pay(flow: Flow):
-        await flow.confirm("sure", "Sure?")
-        await flow.step("pay", refund.act, "pay")
-
-    refund.use(pay, None)
-    await refund.crash((await refund.retry()).token, {"sure": accept(sure=True)})
-    await asyncio.sleep(86_000)
-    assert await refund.show() | {"record": ""} == {
-        "record": "",
-        "phase": "dead",
-        "stuck": True,
-        "name": "book",
-        "principal": "alice",
-        "keyed": False,
-        "began": "2027-01-15T08:00:00+00:00",
-        "steps": {"pay": "in doubt"},
-    }
-    with pytest.raises(ValueError, match="No request can come"):
-        await refund.settle()
-
-
-@pytest.mark.parametrize(
-    ("stall", "settled", "named"), [("pay", False, "'hold' has finished"), ("hold", True, "settled as run")]
-)
-async def test_free_refuses_to_forget_a_finished_step_unless_it_is_forced(desk, stall, settled, named):
-    refund = await Refund(desk, stall=stall).crash()
-    if settled:
-        await refund.settle("hold", b"7")
-    with pytest.raises(ValueError, match=f"{named}.*settle"):
-        await operator.free(*refund.record)
-    await operator.free(*refund.record, force=True)
-    assert ((await refund.retry()).text, refund.effects[-3:]) == ("paid 7", ONCE)
-
-
-async def test_free_frees_a_flow_that_ended_in_a_tools_error(desk):
-    async def fails(call):
-        return says("It broke.", isError=True)
-
-    await desk.leg(
-        handler=fails,
-        rounds=0,
-        idempotency_key="k",
-        call=(raw := {"principal": "Bearer x", "headers": {"Authorization": "Bearer x"}}),
-    )
-    shown = await (refund := Refund(desk)).show()
-    assert (shown["phase"], shown["principal"][:7], "Bearer" in str(shown)) == ("failed", "sha256:", False)
-    desk.a.link.swap, swap = lambda *args, **kwargs: desk.read(args[0]), desk.a.link.swap
-    with pytest.raises(ValueError, match="just changed"):
-        await operator.free(*refund.record)
-    desk.a.link.swap = swap
-    await operator.free(*refund.record)
-    assert (await desk.leg(rounds=0, idempotency_key="k", call=raw)).text == "effect 0"
-
-
 @pytest.mark.parametrize("yes", [True, False])
 async def test_crashes_plays_a_new_flow_for_each_point(yes):
     effects, seen = [], []
@@ -435,29 +268,6 @@ async def test_a_code_that_is_sent_again_resumes_its_call(desk):
     refund.leg["call"] = MUTE
     refund.leg["confirmation_code"] = code_of(await refund.retry())
     assert ((await (await refund.crash()).retry()).text, refund.effects) == ("paid 7", TWICE)
-
-
-@pytest.mark.parametrize("detour", ["asks", "dies", "does not fit", "says no"])
-async def test_a_ruling_holds_whatever_happens_before_its_step_is_reached(desk, detour):
-    refund, texts = Refund(desk), ["Pay?"]
-
-    @interactive(resume=True)
-    async def pay(flow: Flow):
-        await flow.confirm("sure", texts[0])
-        await refund.pause("before")
-        return str(await flow.ensure("pay", refund.act, "pay"))
-
-    refund.use(pay)
-    await refund.crash((await refund.retry()).token, {"sure": accept(sure=True)})
-    await refund.settle(result={"does not fit": b"[]", "says no": None}.get(detour, b"42"))
-    if detour == "dies":
-        refund.stall = "before"
-        await refund.crash()
-    texts[0] += " Really?" * (detour in ("asks", "says no"))
-    reply = await refund.retry()
-    reply = await refund.retry(*([reply.token, {"sure": accept(sure=detour == "asks")}] if reply.token else []))
-    told = {"does not fit": "in doubt: 'pay'", "says no": "Steps that ran: any of an attempt"}.get(detour, "42")
-    assert (told in reply.text, refund.effects) == (True, ["pay"])
 
 
 async def test_an_answer_that_the_dead_leg_spoiled_outside_a_step_is_never_asked_again(desk):
@@ -506,30 +316,18 @@ async def test_an_earlier_no_does_not_excuse_a_resumed_leg_that_skips_its_steps(
     assert "skipped 'pay'" in (await refund.retry()).text
 
 
-async def test_a_ruling_for_a_plain_handler_is_good_for_one_run_of_its_other_code(desk):
-    refund = Refund(desk, resume=False)
+async def test_a_step_that_is_left_in_doubt_over_a_question_is_not_run_by_a_later_leg(desk):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    refund, prices = Refund(desk), [1, 1, 2, 2]
 
-    @interactive
+    @interactive(resume=True)
     async def pay(flow: Flow):
-        await refund.act("outside")
+        await flow.confirm("sure", f"Pay {prices.pop(0)}?")
         await flow.step("pay", refund.act, "pay")
 
     refund.use(pay)
-    await (await refund.crash()).settle(rerun_handler=True)
-    refund.stall = "outside"
-    assert ((await (await refund.crash()).retry()).reason, refund.effects) == (
+    await refund.crash((await refund.retry()).token, yes := {"sure": accept(sure=True)})
+    assert ((await refund.retry((await refund.retry()).token, yes)).reason, refund.effects) == (
         "outcome_unknown",
-        ["outside", "pay", "outside"],
+        ["pay"],
     )
-
-
-def test_a_record_of_the_last_release_shows_what_it_has():
-    seen = Seen(b"", Record("running", None, 60, lease=30), age=31)
-    assert operator.describe(bytes(32), seen, 0) | {"record": ""} == {
-        "record": "",
-        "phase": "dead",
-        "stuck": True,
-        "keyed": True,
-        "steps": {},
-        **dict.fromkeys(["name", "principal", "began"]),
-    }

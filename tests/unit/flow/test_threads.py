@@ -49,13 +49,25 @@ def paying(step):
     return pay
 
 
-async def test_many_slow_steps_run_together_and_leave_the_loops_own_pool_free(slow):
+@contextlib.asynccontextmanager
+async def a_hundred_in_their_steps(slow):
     guard = Guard()
     calls = asyncio.gather(*(call(guard, paying(slow), str(key)) for key in range(100)))
     await until(lambda: len(slow.began) == 100)
-    assert await asyncio.get_running_loop().getaddrinfo("127.0.0.1", 1)
+    yield calls
     slow.go.set()
+    await calls
+
+
+async def test_many_slow_steps_run_together(slow):
+    async with a_hundred_in_their_steps(slow) as calls:
+        assert slow.effects == []
     assert {reply.reason for reply in await calls} == {None}
+
+
+async def test_slow_steps_leave_the_loops_own_pool_free(slow):
+    async with a_hundred_in_their_steps(slow):
+        assert await asyncio.get_running_loop().getaddrinfo("127.0.0.1", 1)
 
 
 async def test_a_step_that_never_got_a_thread_did_not_begin(slow, monkeypatch):
@@ -144,7 +156,7 @@ async def test_an_odd_exception_ends_a_leg_like_any_failure(error, where):
 
 @pytest.mark.parametrize("delays", [(0, 0), (0.1, 0), (0, 0.1), (0.1, 0.3)])
 @pytest.mark.parametrize("step_seconds", [0, 0.2])
-async def test_helpers_side_by_side_each_hold_confirm_and_book(play, delays, step_seconds):
+async def test_helpers_side_by_side_each_run_to_their_end(play, delays, step_seconds):
     async def act(what: str) -> None:
         await asyncio.sleep(step_seconds)
         play.effects.append(what)

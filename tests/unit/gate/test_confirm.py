@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
-from examples.rig.wire import accept
+from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Guard, InvalidAnswer, Policy
+from mrtr_state.guard.guard import doors_of
+from mrtr_state.guard.host import Host
 from tests.desk import CINDER
 from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
 
@@ -27,18 +29,27 @@ async def test_a_yes_gives_the_handler_an_ordinary_first_leg_once(desk):
     assert ((await desk.leg(asked.token, CINDER)).text, desk.effects) == ("effect 0", ["cinder"])
 
 
-@pytest.mark.parametrize(
-    "answer", [accept(confirm=False), {"action": "decline", "content": {"confirm": True}}, {"action": "cancel"}]
-)
+NOES = [accept(confirm=False), {"action": "decline", "content": {"confirm": True}}, {"action": "cancel"}]
+KEYED = {"rounds": 0, "idempotency_key": "k"}
+
+
+@pytest.mark.parametrize("answer", NOES)
 @pytest.mark.parametrize("policy", [Policy(confirm=True), Policy()])
-async def test_a_no_runs_nothing_whatever_the_policy_is_by_then_and_frees_the_key(desk, answer, policy):
-    token = await desk.token(rounds=0, idempotency_key="k")
-    refused = await desk.leg(token, {"confirm": answer}, on=desk.worker(policy=policy), rounds=0, idempotency_key="k")
-    assert (refused.reason, (await desk.leg(token, YES, rounds=0, idempotency_key="k")).reason) == (
-        "declined",
-        "already_answered",
-    )
-    assert ((await desk.leg(rounds=0, idempotency_key="k")).token != token, desk.calls) == (True, [])
+async def test_a_no_runs_nothing_whatever_the_policy_is_by_then(desk, answer, policy):
+    token = await desk.token(**KEYED)
+    refused = await desk.leg(token, {"confirm": answer}, on=desk.worker(policy=policy), **KEYED)
+    assert refused.reason == "declined"
+    assert (await desk.leg(token, YES, **KEYED)).reason == "already_answered"
+    assert desk.calls == []
+
+
+@pytest.mark.parametrize("answer", NOES)
+@pytest.mark.parametrize("policy", [Policy(confirm=True), Policy()])
+async def test_a_no_frees_the_key(desk, answer, policy):
+    token = await desk.token(**KEYED)
+    await desk.leg(token, {"confirm": answer}, on=desk.worker(policy=policy), **KEYED)
+    assert (await desk.leg(**KEYED)).token not in (token, None)
+    assert desk.calls == []
 
 
 async def test_what_only_looks_like_a_yes_is_asked_again_three_times_at_most(desk):
@@ -57,18 +68,26 @@ async def test_the_tools_own_rules_do_not_judge_the_gates_answer(desk):
     assert (await desk.leg(await desk.token(rounds=0), YES, call=tool, rounds=0)).text == "effect 0"
 
 
-async def test_a_function_decides_and_words_the_question(desk):
-    async def confirm(call):
-        return call.destructive and call.arguments["text"]
+async def by_its_text(call):
+    return call.destructive and call.arguments["text"]
 
-    desk.configure(policy=Policy(confirm=confirm))
-    assert message(await desk.leg(text="Really?")) == "Really?"
+
+async def test_a_function_decides_whether_to_ask(desk):
+    desk.configure(policy=Policy(confirm=by_its_text))
+    read_only = {"tool": {"annotations": {"readOnlyHint": True}}}
     assert message(await desk.leg(text=True)).startswith('Run the tool "book"')
-    assert (await desk.leg(text="x" * (2 << 20))).reason == "too_large"
     assert (await desk.leg(rounds=0, text=None)).text == "effect 0"
-    assert (
-        await desk.leg(rounds=0, text=True, call={"tool": {"annotations": {"readOnlyHint": True}}})
-    ).text == "effect 1"
+    assert (await desk.leg(rounds=0, text=True, call=read_only)).text == "effect 1"
+
+
+async def test_a_function_words_the_question(desk):
+    desk.configure(policy=Policy(confirm=by_its_text))
+    assert message(await desk.leg(text="Really?")) == "Really?"
+
+
+async def test_a_functions_wording_may_be_too_large(desk):
+    desk.configure(policy=Policy(confirm=by_its_text))
+    assert (await desk.leg(text="x" * (2 << 20))).reason == "too_large"
 
 
 @pytest.mark.parametrize(
@@ -208,3 +227,15 @@ async def test_the_listing_shows_the_argument_where_a_code_can_come(desk):
 def test_a_gate_that_cannot_work_fails_at_start(make, fix):
     with pytest.raises((ValueError, TypeError), match=fix):
         make()
+
+
+async def test_an_older_client_that_can_be_asked_is_asked_despite_a_made_up_code():
+    async def send(request):
+        return accept(confirm=False)
+
+    host, call = (
+        Host(),
+        Call("tools/call", "x", {"confirmation_code": "yes"}, tool={"name": "x"}, protocol_version="2025-11-25"),
+    )
+    host.send = send
+    assert Reply(await doors_of(Guard(policy=Policy(confirm=True))).own().serve(call, None, host)).reason == "declined"

@@ -15,25 +15,33 @@ def window(desk):
     desk.configure(policy=Policy(repeat_window=60))
 
 
-async def test_a_repeat_is_asked_and_a_no_brings_the_earlier_reply(desk):
+async def repeat_after(seconds, desk):
     await desk.leg(rounds=0)
-    await asyncio.sleep(12)
-    asked = await desk.leg(rounds=0, on=desk.b)
-    refused = await desk.leg(asked.token, NO, rounds=0)
+    await asyncio.sleep(seconds)
+    return await desk.leg(rounds=0, on=desk.b)
+
+
+async def test_a_repeat_is_asked(desk):
+    asked = await repeat_after(12, desk)
     assert message(asked).startswith("The same call already ran 12 seconds ago.")
-    assert (refused.reason, refused.result["isError"], refused.result["content"][-1]["text"]) == (
-        "repeated",
-        True,
-        "effect 0",
-    )
+
+
+async def test_a_no_to_a_repeat_brings_the_earlier_reply(desk):
+    asked = await repeat_after(12, desk)
+    refused = await desk.leg(asked.token, NO, rounds=0)
+    assert (refused.reason, refused.result["isError"]) == ("repeated", True)
+    assert refused.result["content"][-1]["text"] == "effect 0"
     assert len(desk.effects) == 1
 
 
-async def test_a_yes_runs_it_once_more_and_opens_a_new_window(desk):
-    await desk.leg(rounds=0)
-    await asyncio.sleep(50)
-    token = await desk.token(rounds=0)
-    assert [(await desk.leg(token, YES, rounds=0)).text for _ in range(2)] == ["effect 1"] * 2
+async def test_a_yes_runs_it_once_more(desk):
+    asked = await repeat_after(50, desk)
+    assert [(await desk.leg(asked.token, YES, rounds=0)).text for _ in range(2)] == ["effect 1"] * 2
+
+
+async def test_a_yes_opens_a_new_window(desk):
+    asked = await repeat_after(50, desk)
+    await desk.leg(asked.token, YES, rounds=0)
     await asyncio.sleep(50)
     assert await desk.token(rounds=0)
     await asyncio.sleep(11)
@@ -49,7 +57,7 @@ async def test_what_is_no_repeat_runs(desk, other):
     assert [(await desk.leg(rounds=0, **each)).text for each in ({}, other)] == ["effect 0", "effect 1"]
 
 
-async def test_of_many_at_once_one_runs_and_the_others_wait_for_it(desk):
+async def test_of_many_at_once_only_one_runs_unasked(desk):
     replies = await asyncio.gather(*(desk.leg(rounds=0, seconds=15, on=on) for on in [desk.a, desk.b] * 10))
     assert (len(desk.effects), sum("already ran" in message(reply) for reply in replies if reply.token)) == (1, 19)
 
@@ -124,15 +132,24 @@ async def test_a_repeat_is_relayed_with_the_earlier_reply(desk):
     assert (again.reason, code_of(again) != code_of(two), len(desk.effects)) == ("needs_confirmation", True, 2)
 
 
-@pytest.mark.parametrize("reply", ["anonymous", "huge"])
-async def test_an_anonymous_http_caller_never_gets_the_earlier_reply_and_a_huge_one_is_not_kept(desk, reply):
+async def repeat_of(text, desk, call):
     async def handler(call):
-        return says("SECRET" * (1 if reply == "anonymous" else 200_000))
+        return says(text)
 
-    call = MUTE | ({"principal": None, "headers": {"host": "desk"}} if reply == "anonymous" else {})
     await desk.leg(call=call, handler=handler)
-    again = await desk.leg(call=call, handler=handler)
-    assert ("already ran" in again.text, "SECRET" in str(again)) == (True, False)
+    return await desk.leg(call=call, handler=handler)
+
+
+async def test_an_anonymous_http_caller_never_gets_the_earlier_reply(desk):
+    again = await repeat_of("SECRET", desk, MUTE | {"principal": None, "headers": {"host": "desk"}})
+    assert "already ran" in again.text
+    assert "SECRET" not in str(again)
+
+
+async def test_a_huge_earlier_reply_is_not_kept(desk):
+    again = await repeat_of("SECRET" * 200_000, desk, MUTE)
+    assert "already ran" in again.text
+    assert "SECRET" not in str(again)
 
 
 async def test_the_window_is_skipped_for_credentials_without_a_principal(desk, caplog):
@@ -183,10 +200,22 @@ async def test_a_spent_code_says_what_became_of_its_call(desk):
     assert ("may have run" in spent.text, "It broke." in str(spent), "no-effect" in str(spent)) == (True, True, False)
 
 
-async def test_a_tool_that_cannot_be_looked_up_is_gated_and_keeps_an_argument_that_may_be_its_own(desk, monkeypatch):
+@pytest.fixture
+def failing_lookup(monkeypatch):
     monkeypatch.setattr(Host, "tool", lambda self, call: 1 / 0)
+
+
+async def test_a_tool_that_cannot_be_looked_up_is_gated(desk, failing_lookup):
     await desk.leg(rounds=0, confirmation_code="ABC")
     assert (await desk.leg(rounds=0, confirmation_code="ABC")).token
+    assert len(desk.calls) == 1
+
+
+async def test_a_tool_that_cannot_be_looked_up_keeps_an_argument_that_may_be_its_own(desk, failing_lookup):
+    await desk.leg(rounds=0, confirmation_code="ABC")
     assert [call.arguments["confirmation_code"] for call in desk.calls] == ["ABC"]
+
+
+async def test_without_a_gate_a_failed_lookup_fails_a_keyed_call(desk, failing_lookup):
     with pytest.raises(ZeroDivisionError):
         await desk.leg(idempotency_key="k", on=desk.worker(policy=Policy()))

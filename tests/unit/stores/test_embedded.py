@@ -1,32 +1,45 @@
 import asyncio
 import os
 import sqlite3
-import subprocess
-import sys
+import threading
 import time
 from contextlib import closing
 
-import psutil
 import pytest
 
 from mrtr_state.stores import MemoryStore, SQLiteStore, StoreError, sqlite_writer
+from mrtr_state.stores.sqlite_writer import Writer
 from mrtr_state.stores.urls import open_store
 from tests.desk import CINDER, says
 
 A, B = b"a" * 16, b"b" * 16
 
 
-async def test_a_full_memory_store_refuses_new_entries_and_lets_live_ones_finish(clock):
+@pytest.fixture
+async def full(clock):
+    """A memory store with the entries a, b and c, which last ten seconds. It has no room for a fourth."""
     store = MemoryStore(max_bytes=5000, clock=clock)
     for id in "abc":
         assert await store.swap(id, None, A, bytes(800), 10) is True
+    return store
+
+
+async def test_a_full_memory_store_refuses_new_entries(full):
     with pytest.raises(StoreError, match="max_bytes"):
-        await store.swap("d", None, A, bytes(800), 10)
-    assert await store.swap("a", A, B, bytes(1000), 60) is True
-    assert all([await store.read(id) for id in "abc"])
+        await full.swap("d", None, A, bytes(800), 10)
+    assert all([await full.read(id) for id in "abc"])
+
+
+async def test_a_full_memory_store_lets_live_entries_finish(full):
+    assert await full.swap("a", A, B, bytes(1000), 60) is True
+    assert all([await full.read(id) for id in "abc"])
+
+
+async def test_a_full_memory_store_makes_room_from_expired_entries_only(full):
+    await full.swap("a", A, B, bytes(1000), 60)
     await asyncio.sleep(11)
-    assert await store.swap("d", None, A, bytes(800), 10) is True
-    assert (await store.read("a")).version == B
+    assert await full.swap("d", None, A, bytes(800), 10) is True
+    assert (await full.read("a")).version == B
 
 
 async def test_rewriting_an_entry_does_not_grow_the_memory_store():
@@ -37,60 +50,31 @@ async def test_rewriting_an_entry_does_not_grow_the_memory_store():
     assert len(store._expiries) < 100
 
 
-async def test_the_sqlite_file_is_private_and_swept(tmp_path):
+@pytest.fixture
+async def used(tmp_path):
+    """A store that was closed, then took 301 entries which expire at once."""
     store = SQLiteStore(tmp_path / "state.db")
     await store.aclose()
     for number in range(301):
         await store.swap(str(number), None, A, b"x", 0.0001)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("state.db*")} == {0o600}
+    yield store
     await store.aclose()
+
+
+async def test_the_sqlite_file_is_private(used, tmp_path):
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("state.db*")} == {0o600}
+
+
+async def test_the_sqlite_file_is_swept(used, tmp_path):
+    await used.aclose()
     with closing(sqlite3.connect(tmp_path / "state.db")) as db:
         assert db.execute("SELECT count(*) FROM mrtr_state_v1").fetchone()[0] < 50
+
+
+async def test_the_sqlite_file_has_a_write_ahead_log(used, tmp_path):
+    await used.aclose()
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
         assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-
-
-RACER = """
-import asyncio, os, sys
-from mrtr_state.stores import SQLiteStore
-
-async def main():
-    sys.stdin.read()
-    store = SQLiteStore(sys.argv[1])
-    for id in range(100):
-        SQLiteStore(sys.argv[1])  # A second object must not drop the locks of the first.
-        if await store.swap(str(id), None, os.urandom(16), b"", 60) is True:
-            print(id)
-
-asyncio.run(main())
-"""
-
-
-def test_eight_processes_open_a_new_file_at_once_and_each_id_has_one_winner(tmp_path):
-    command = [sys.executable, "-c", RACER, tmp_path / "state.db"]
-    racers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(8)]
-    for racer in racers:
-        racer.stdin.close()
-    won = [int(line) for racer in racers for line in racer.stdout]
-    assert [racer.wait() for racer in racers] == [0] * 8
-    assert sorted(won) == list(range(100))
-
-
-FORKER = """
-import asyncio, os, sys
-from mrtr_state.stores import SQLiteStore
-
-store = SQLiteStore(sys.argv[1])
-asyncio.run(store.swap("id", None, b"a" * 16, b"parent", 60))
-if os.fork() == 0:
-    asyncio.run(store.swap("id", b"a" * 16, b"b" * 16, b"child", 60))
-    os._exit(0)
-os.wait()
-print(asyncio.run(store.read("id")).data.decode())
-"""
-
-
-def test_a_forked_child_gets_a_connection_of_its_own(tmp_path):
-    assert subprocess.check_output([sys.executable, "-c", FORKER, tmp_path / "state.db"], timeout=60) == b"child\n"
 
 
 async def test_a_locked_file_fails_without_stalling_the_loop(tmp_path, monkeypatch):
@@ -142,37 +126,6 @@ async def test_large_replies_do_not_carry_the_memory_store_past_its_bound(desk):
     assert desk.effects == []
 
 
-PRELOADER = """
-import asyncio, os, sys
-from mrtr_state.stores import SQLiteStore
-
-def claim(store, id):
-    return asyncio.run(store.swap(id, None, os.urandom(16), b"", 60)) is True
-
-store = SQLiteStore(sys.argv[1])
-claim(store, "in the parent")
-(from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
-if os.fork() == 0:
-    claim(store, "warm")
-    os.write(to_parent, b".")
-    os.read(from_parent, 1)
-    print(claim(store, "key"), flush=True)
-    os._exit(0)
-os.read(from_child, 1)
-asyncio.run(store.aclose())
-print(claim(SQLiteStore(sys.argv[1]), "key"), flush=True)
-os.write(to_child, b".")
-os.wait()
-"""
-
-
-def test_a_forked_worker_does_not_lose_the_file_when_its_parent_closes_it(tmp_path):
-    assert subprocess.check_output([sys.executable, "-c", PRELOADER, tmp_path / "state.db"]).split() == [
-        b"True",
-        b"False",
-    ]
-
-
 @pytest.fixture
 async def cramped(tmp_path, monkeypatch):
     """A store whose file may take 8 MB."""
@@ -187,13 +140,23 @@ async def cramped(tmp_path, monkeypatch):
     await store.aclose()
 
 
-async def test_a_full_sqlite_file_recovers_and_shrinks_once_its_rows_expire(cramped, tmp_path, monkeypatch):
+@pytest.fixture
+async def expired(cramped, monkeypatch):
+    """A store whose file is full of rows that have expired."""
     with pytest.raises(StoreError, match="FULL"):
         for id in range(100):
             await cramped.swap(str(id), None, A, bytes(500_000), 60)
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 61)
-    assert await cramped.swap("new", None, A, bytes(500_000), 60) is True
-    await cramped.aclose()
+    return cramped
+
+
+async def test_a_full_sqlite_file_recovers_once_its_rows_expire(expired):
+    assert await expired.swap("new", None, A, bytes(500_000), 60) is True
+
+
+async def test_a_full_sqlite_file_shrinks_once_its_rows_expire(expired, tmp_path):
+    await expired.swap("new", None, A, bytes(500_000), 60)
+    await expired.aclose()
     assert (tmp_path / "state.db").stat().st_size < 2_000_000
 
 
@@ -203,10 +166,17 @@ async def test_of_swaps_that_wait_together_only_the_one_without_room_fails(cramp
     assert written == [bool(await cramped.read(str(id))) for id in range(60)] == [id != 30 for id in range(60)]
 
 
-async def test_a_fork_closes_the_connection_and_the_store_goes_on(tmp_path):
-    store = SQLiteStore(tmp_path / "state.db")
-    await store.swap("id", None, A, b"x", 60)
-    subprocess.run(["true"], preexec_fn=lambda: None)
-    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
-    assert (await store.read("id")).data == b"x"
+async def test_a_sqlite_caller_that_leaves_in_mid_write_disturbs_no_other(tmp_path):
+    store, go = SQLiteStore(tmp_path / "state.db"), threading.Event()
+    leaving = asyncio.create_task(store._run(lambda db, now: go.wait(60), writes=True))
+    await asyncio.sleep(0.05)
+    leaving.cancel()
+    go.set()
+    assert await store.swap("id", None, bytes(16), b"", 60) is True
     await store.aclose()
+
+
+async def test_making_room_in_sqlite_stops_once_the_connection_is_closed(tmp_path):
+    writer = Writer(tmp_path / "state.db")
+    writer._make_room()
+    assert not (tmp_path / "state.db").exists()

@@ -13,22 +13,39 @@ BAD, OLDER = {"room": accept(room="atlantis")}, {"protocol_version": "2025-11-25
 GONE = {"error": {"code": -32602, "message": "Task not found"}}
 
 
-async def test_a_correct_client_sees_the_servers_own_account_and_a_poll_is_one_trip(office, desk):
+async def test_a_correct_client_sees_the_servers_own_account(office):
+    await office.call()
+    assert (await office.ask("get")).result == office.task
+
+
+async def test_a_poll_is_one_trip(office, desk):
     await office.call()
     before = desk.trips
-    assert ((await office.ask("get")).result, desk.trips - before) == (office.task, 1)
+    await office.ask("get")
+    assert desk.trips - before == 1
+
+
+async def test_a_correct_clients_requests_reach_the_server(office):
+    await office.call()
+    await office.ask("get")
     await office.ask("update", CINDER | {"unknown": accept()})
     await office.ask("cancel")
     assert office.heard == [CINDER, "tasks/cancel"]
 
 
-async def test_the_first_valid_answer_wins_and_its_key_is_hidden(office, desk):
+async def answer_twice_at_once(office):
     await office.call()
-    await asyncio.gather(office.ask("update", CINDER, on=desk.a), office.ask("update", BASALT))
-    assert (len(office.heard), (await office.ask("get")).result) == (
-        1,
-        {"taskId": "T", "ttlMs": 1000, "status": "working"},
-    )
+    await asyncio.gather(office.ask("update", CINDER, on=office.desk.a), office.ask("update", BASALT))
+
+
+async def test_the_first_valid_answer_wins(office):
+    await answer_twice_at_once(office)
+    assert len(office.heard) == 1
+
+
+async def test_an_answered_question_is_hidden(office):
+    await answer_twice_at_once(office)
+    assert (await office.ask("get")).result == {"taskId": "T", "ttlMs": 1000, "status": "working"}
 
 
 async def test_answers_are_held_until_check_has_judged_them_together(office, desk):
@@ -87,28 +104,43 @@ async def test_what_is_refused_reaches_no_server(office, fields, answers, code):
     assert ((await office.ask("update", answers, **fields))["error"]["code"], office.heard) == (code, [])
 
 
-async def test_the_older_protocols_tasks_pass_but_lead_to_none_of_these(office):
+async def test_the_older_protocols_tasks_pass(office):
     assert "result" in await office.ask("get", **OLDER)
+
+
+async def test_the_older_protocol_does_not_reach_a_guarded_task(office):
     await office.call()
     assert await office.ask("get", **OLDER) == GONE
 
 
-async def test_a_task_that_cannot_be_recorded_is_cancelled_and_not_made_again(office, desk):
-    desk.a.link.faults[:] = [None, None, "lost request"]
-    assert [(await office.call(idempotency_key="k")).reason for _ in range(2)] == ["outcome_unknown"] * 2
+LOST_RECORD = [None, None, "lost request"]
+
+
+async def test_a_task_that_cannot_be_recorded_is_cancelled(office, desk):
+    desk.a.link.faults[:] = LOST_RECORD
+    assert (await office.call(idempotency_key="k")).reason == "outcome_unknown"
+    assert office.heard == ["tasks/cancel"]
+
+
+async def test_a_task_that_cannot_be_recorded_is_not_made_again(office, desk):
+    desk.a.link.faults[:] = LOST_RECORD
+    await office.call(idempotency_key="k")
+    assert (await office.call(idempotency_key="k")).reason == "outcome_unknown"
     assert (office.heard, office.made) == (["tasks/cancel"], 1)
 
 
-async def test_a_lost_record_and_a_store_that_is_down_let_nothing_through(office, desk):
+async def test_a_store_that_is_down_lets_no_answer_through(office, desk):
     await office.call(idempotency_key="k")
     desk.b.link.down = True
     assert (await office.ask("update", CINDER)).reason == "store_unavailable"
-    desk.b.link.down = False
+    assert office.heard == []
+
+
+async def test_a_lost_record_lets_nothing_through(office, desk):
+    await office.call(idempotency_key="k")
     del desk.store._rows[desk.writes[2].id]
-    assert (await office.ask("update", CINDER), (await office.call(idempotency_key="k")).reason) == (
-        GONE,
-        "outcome_unknown",
-    )
+    assert await office.ask("update", CINDER) == GONE
+    assert (await office.call(idempotency_key="k")).reason == "outcome_unknown"
     assert (office.heard, office.made) == ([], 1)
 
 
@@ -139,13 +171,22 @@ async def test_a_record_that_changes_under_an_answer_takes_none(office, desk, mo
     assert (await office.call()).reason == "outcome_unknown"
 
 
-async def test_a_task_that_outlives_its_ttl_and_retain_keeps_its_key_and_then_its_result_for_retain(office, desk):
-    desk.configure(policy=Policy(retain=60))
+async def poll_far_past_retain(office):
+    office.desk.configure(policy=Policy(retain=60))
     await office.call(idempotency_key="k")
     for _ in range(10):
         await asyncio.sleep(50_000)
         assert (await office.ask("get")).questions
+
+
+async def test_a_task_keeps_its_key_however_long_it_lives(office):
+    await poll_far_past_retain(office)
     assert (await office.call(idempotency_key="k")).result["status"] == "input_required"
+    assert office.made == 1
+
+
+async def test_a_long_lived_tasks_result_is_kept_for_retain(office):
+    await poll_far_past_retain(office)
     office.finish()
     await office.ask("get")
     assert ((await office.call(fields=OLDER, idempotency_key="k")).text, office.made) == ("Booked.", 1)
@@ -209,15 +250,25 @@ async def test_held_answers_go_out_when_the_server_withdraws_the_rest(office):
     assert office.heard == [CINDER]
 
 
-@pytest.mark.parametrize("cancelled", [False, True])
-async def test_an_unsent_answer_outlasts_a_later_one_but_not_a_cancellation(office, desk, cancelled):
+async def answer_after_an_unsent_answer(office):
     await office.call()
     office.faults["tasks/update"] = NotRun()
     await office.ask("update", CINDER)
     office.task["inputRequests"]["spare"] = form()
     await office.ask("update", {"spare": BASALT["room"]})
     del office.task["inputRequests"]["spare"]
-    await asyncio.gather(*(office.ask("cancel", on=on) for on in [desk.a, desk.b] * cancelled))
+
+
+async def test_an_unsent_answer_outlasts_a_later_one(office):
+    await answer_after_an_unsent_answer(office)
     await asyncio.sleep(30)
     await office.ask("get")
-    assert (CINDER in office.heard) is not cancelled
+    assert CINDER in office.heard
+
+
+async def test_a_cancellation_drops_an_unsent_answer(office, desk):
+    await answer_after_an_unsent_answer(office)
+    await asyncio.gather(office.ask("cancel", on=desk.a), office.ask("cancel", on=desk.b))
+    await asyncio.sleep(30)
+    await office.ask("get")
+    assert CINDER not in office.heard

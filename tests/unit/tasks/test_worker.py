@@ -20,7 +20,7 @@ def run(office, desk):
     return run
 
 
-async def test_each_leg_runs_once_however_it_comes_again_and_however_long_it_takes(office, desk, run):
+async def test_each_leg_of_a_slow_task_runs_once_however_it_comes_again(office, desk, run):
     first, _ = await asyncio.gather(run(), office.call(seconds=700))  # The worker is ahead of the record.
     assert (await run(1, first.token)).token == first.token
     await asyncio.sleep(700)
@@ -28,16 +28,29 @@ async def test_each_leg_runs_once_however_it_comes_again_and_however_long_it_tak
     assert ({reply.text for reply in replies}, len(desk.effects), len(desk.calls)) == ({"effect 0"}, 1, 2)
 
 
-async def test_check_runs_here_and_a_leg_without_answers_is_no_bad_try(office, desk, run):
-    def never(call, answers):
-        raise InvalidAnswer
+def never(call, answers):
+    raise InvalidAnswer
 
-    desk.configure(policy=Policy(check=never))
+
+async def reasons_under_a_check_that_never_passes(office, run, *tries):
+    office.desk.configure(policy=Policy(check=never))
     await office.call()
     replies = [await run()]
-    for number, answers in enumerate([CINDER, None, CINDER, CINDER], 2):
+    for number, answers in enumerate(tries, 2):
         replies.append(await run(number, replies[-1].token, answers))
-    assert ([reply.reason for reply in replies], desk.effects) == ([None] * 4 + ["invalid_answer"], [])
+    return [reply.reason for reply in replies]
+
+
+async def test_check_runs_in_the_worker(office, desk, run):
+    reasons = await reasons_under_a_check_that_never_passes(office, run, CINDER, CINDER, CINDER)
+    assert reasons == [None] * 3 + ["invalid_answer"]
+    assert desk.effects == []
+
+
+async def test_a_leg_without_answers_is_no_bad_try(office, desk, run):
+    reasons = await reasons_under_a_check_that_never_passes(office, run, CINDER, None, CINDER, CINDER)
+    assert reasons == [None] * 4 + ["invalid_answer"]
+    assert desk.effects == []
 
 
 @pytest.mark.parametrize("lost", ["task", "store", "state", "run"])

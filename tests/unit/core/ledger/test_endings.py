@@ -14,7 +14,12 @@ from mcp_types import ElicitResult
 from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Flow, Guard, NoEffect, Policy, Refused, interactive, protect
 from mrtr_state.cli import main
+from mrtr_state.guard.guard import doors_of
+from mrtr_state.guard.turn import current
+from mrtr_state.ledger.moves import Attempt
+from mrtr_state.ledger.records import Checkpoint
 from mrtr_state.stores import MemoryStore
+from mrtr_state.tokens import Binding
 from tests.clients import User
 from tests.desk import CINDER, KEY, says
 
@@ -190,3 +195,37 @@ async def test_a_reply_without_room_never_makes_a_harmless_flow_look_done(desk):
     desk.store = MemoryStore(max_bytes=4000, clock=desk.clock)
     await desk.leg(token := await desk.token(), CINDER, handler=fails)
     assert "no effect" in (await desk.leg(token, CINDER)).text
+
+
+async def test_a_handlers_own_timeout_outside_a_step_is_no_overrun(desk):
+    async def slow():
+        raise TimeoutError
+
+    ledger = doors_of(desk.a).config.ledger
+    attempt = Attempt(bytes(32), Binding(b"", b"", b""), 60, False)
+    assert isinstance((await ledger.run(attempt, lambda start: slow())).error, TimeoutError)
+
+
+async def test_a_leg_that_will_not_stop_runs_on_after_its_caller_has_left(desk):
+    async def stubborn(call):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        await asyncio.sleep(5)
+        return says("Done.")
+
+    desk.configure(ttl=10)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(desk.leg(handler=stubborn, idempotency_key="k"), 1)
+    assert (await desk.leg(handler=stubborn, idempotency_key="k")).text == "Done."
+
+
+async def test_a_claim_whose_work_is_over_takes_no_checkpoint(desk):
+    async def handler(call):
+        claims.append(current.get().turn.claim)
+        return says("Done.")
+
+    claims = []
+    await desk.leg(handler=handler, idempotency_key="k")
+    with pytest.raises(Refused):
+        await claims[0].checkpoint(lambda: Checkpoint(b"", b""))
+    assert (await desk.leg(idempotency_key="k")).text == "Done."

@@ -80,9 +80,12 @@ def test_what_is_not_json_is_a_type_error(value):
         canonical(value)
 
 
-def test_numbers_and_lone_surrogates_survive_a_record():
+def test_numbers_survive_a_record():
     text = b"[19.90,1E+2,0.12345678901234567890123,123456789012345678901234567890,1.5]"
     assert jsontext.dumps(jsontext.loads(text)) == text
+
+
+def test_a_lone_surrogate_survives_a_record():
     assert jsontext.loads(jsontext.dumps(["\ud800"])) == ["\ud800"]
 
 

@@ -17,14 +17,17 @@ def test_a_key_as_people_type_it_is_the_same_key(typed):
 @pytest.mark.parametrize(
     "keys", [KEY[:-2], KEY + "a", f'"{KEY}"', "0x" + KEY, "zz" * 32, b"short", KEY.encode(), [32], [], ""]
 )
-def test_a_bad_key_names_the_fix_and_not_the_key(keys):
+def test_a_bad_key_names_the_fix_without_showing_the_key(keys):
     with pytest.raises(ValueError, match="mrtr-state keygen") as raised:
         Sealer(keys)
     assert "abab" not in str(raised.value)
 
 
-def test_the_same_key_twice_is_one_key_but_two_keys_with_one_id_are_refused():
+def test_the_same_key_twice_is_one_key():
     Sealer([KEY, KEY])
+
+
+def test_two_keys_with_one_id_are_refused():
     from mrtr_state.tokens.keys import _header
 
     seen, number = {}, 0
@@ -35,6 +38,6 @@ def test_the_same_key_twice_is_one_key_but_two_keys_with_one_id_are_refused():
 
 
 @pytest.mark.parametrize(("key", "found"), [("abc", "3 characters"), (b"abc", "another bytes value")])
-def test_a_bad_key_is_named_by_its_place_and_its_shape(key, found):
+def test_the_error_says_which_key_is_bad_in_what_way(key, found):
     with pytest.raises(ValueError, match=f"^Key 2 .* found {found}"):
         Sealer([KEY, key])

@@ -90,10 +90,15 @@ def test_a_token_expires_at_its_ttl():
     assert cause(token, sealer=Sealer(KEY, audience="desk", clock=lambda: 10)) == "expired"
 
 
-def test_the_first_key_seals_and_all_open():
+def test_the_first_key_seals():
     old, new = Sealer([KEY, OTHER_KEY]), Sealer([OTHER_KEY, KEY])
-    assert new.open(old.seal("s", CALL), CALL) == Sealer(OTHER_KEY).open(new.seal("s", CALL), CALL) == "s"
+    assert Sealer(OTHER_KEY).open(new.seal("s", CALL), CALL) == "s"
     assert cause(old.seal("s", CALL), sealer=Sealer(OTHER_KEY)) == "unknown key"
+
+
+def test_a_later_key_opens():
+    old, new = Sealer([KEY, OTHER_KEY]), Sealer([OTHER_KEY, KEY])
+    assert new.open(old.seal("s", CALL), CALL) == "s"
 
 
 def test_state_may_take_one_mebibyte():

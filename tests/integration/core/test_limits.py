@@ -89,7 +89,7 @@ CASES = {
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on memory.")
 @pytest.mark.parametrize("name", CASES)
 def test_past_the_edge(name):
-    command = [sys.executable, "-m", "tests.guard.test_limits", name]
+    command = [sys.executable, "-m", "tests.integration.core.test_limits", name]
     assert subprocess.check_output(command, cwd=ROOT, text=True) == CASES[name][1]
 
 
