@@ -15,10 +15,10 @@ from mrtr_state.adapters import jsonrpc
 from mrtr_state.adapters.asgi import GuardMiddleware
 from mrtr_state.adapters.asgi.events import EventReader
 from mrtr_state.adapters.stdio.lines import LineReader, Unread
-from mrtr_state.protocol import jsontext
+from mrtr_state.core.protocol import jsontext
+from mrtr_state.core.tokens.canonical import canonical
+from mrtr_state.core.validation.schemas import BadQuestion
 from mrtr_state.stores import MemoryStore
-from mrtr_state.tokens.canonical import canonical
-from mrtr_state.validation.schemas import BadQuestion
 
 logging.disable()
 wait = asyncio.new_event_loop().run_until_complete

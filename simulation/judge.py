@@ -58,7 +58,7 @@ class Judge:
             same_chain = first.run.request.chain == second.run.request.chain
             if self._excused_as_rerun(first, second):
                 continue
-            if (not same_chain or second.run.in_task) and self._excused_as_forgotten(first, second.at):
+            if not same_chain and self._excused_as_forgotten(first, second.at):
                 continue
             yield f"{first.step} ran twice, by #{first.run.request.number} and #{second.run.request.number}."
 

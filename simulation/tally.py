@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
-from mrtr_state.ledger import moves
+from mrtr_state.core.ledger import moves
 
 _TABLE, _COLUMNS = moves._MOVES, moves._COLUMNS
 

@@ -63,7 +63,7 @@ class VirtualTime:
         async def inline(fn, deadline):  # Time would race ahead of a thread.
             return fn()
 
-        monkeypatch.setattr("mrtr_state.callbacks.in_thread", inline)
+        monkeypatch.setattr("mrtr_state.core.callbacks.in_thread", inline)
         monkeypatch.setattr(loop._selector, "select", jump)
         monkeypatch.setattr(loop, "time", self)
         loop.set_task_factory(self._task)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mrtr_state.adapters.stdio.peer import Peer
 from mrtr_state.adapters.stdio.relay import Relay
-from mrtr_state.guard.guard import doors_of
+from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import StoreError
 
 from ..facts import Json
@@ -34,7 +34,7 @@ class Wrap(StreamWay):
 
         host, connection.write = self._peer(connection.received)
         server, to_relay = self._peer(from_relay)
-        self.process.context().run(Relay, doors_of(self.guard).own(), host, server, user)
+        self.process.context().run(Relay, endpoints_of(self.guard).for_the_wire(), host, server, user)
 
     def _peer(self, on_message: Callable[[Json], None]) -> tuple[Peer, Callable[[Json], None]]:
         """One side of the relay, and the function that writes to it."""

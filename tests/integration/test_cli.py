@@ -10,9 +10,9 @@ import pytest
 from examples.rig.wire import Reply
 from mrtr_state import Call, Flow, Guard, Policy, Refused, Sealer, interactive
 from mrtr_state.cli import main
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.ledger import operator
-from mrtr_state.ledger.records import Record, Seen
+from mrtr_state.core.ledger import operator
+from mrtr_state.core.ledger.records import Record, StoredRecord
+from mrtr_state.guard import endpoints_of
 from tests.desk import KEY, OTHER_KEY, says
 
 
@@ -126,9 +126,9 @@ async def test_list_show_and_settle(kind, request, monkeypatch, tmp_path, capsys
 
 async def test_a_store_with_three_methods_cannot_be_listed(desk):
     with pytest.raises(ValueError, match="cannot list"):
-        await anext(doors_of(desk.a).config.ledger.records.scan())
+        await anext(endpoints_of(desk.a).config.ledger.records.scan())
 
 
 def test_a_tasks_record_is_shown_as_one():
     record = Record("ended", None, 0, task=b"{}")
-    assert operator.describe(bytes(32), Seen(b"", record), 0)["phase"] == "task"
+    assert operator.describe(bytes(32), StoredRecord(b"", record), 0)["phase"] == "task"

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 
 from examples.rig.wire import Reply
 from mrtr_state import Call, Flow, Guard, Policy, interactive
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.sql.receipts import RECEIPTS
+from mrtr_state.flow.receipts import RECEIPTS
+from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import MemoryStore
-from mrtr_state.tasks.wire import Tasks
 from mrtr_state.tasks.worker import Delivery, deliver
 from tests.desk import CINDER, asks, says
 from tests.unit.gate.calls import YES
@@ -89,6 +88,6 @@ async def test_the_state_in_a_tasks_queue():
     async def handler(call):
         return says(f"{call.state} {call.arguments['date']}") if call.answers else asks()
 
-    tasks = Tasks(doors_of(await restored("task")).own())
-    ending = await deliver(tasks, Delivery("T", 2, FROZEN["task"]["state"], CINDER), handler, Office(None))
+    tasks = endpoints_of(await restored("task")).for_the_wire().tasks
+    ending = await deliver(tasks, Delivery("T", 2, FROZEN["task"]["state"], CINDER), Office(None).running(handler))
     assert Reply(ending.reply).text == "asked 2027-01-01"

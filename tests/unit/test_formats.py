@@ -13,9 +13,9 @@ from cryptography.cobblestone import Cobblestone256Decryptor
 
 from examples.rig.wire import Reply
 from mrtr_state import Call, Guard, InvalidState, Policy, Sealer
-from mrtr_state.protocol import jsontext
+from mrtr_state.core.protocol import jsontext
+from mrtr_state.core.tokens.canonical import canonical
 from mrtr_state.stores import MemoryStore, SQLiteStore
-from mrtr_state.tokens.canonical import canonical
 from tests import frozen
 from tests.desk import CINDER
 

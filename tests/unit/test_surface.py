@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mrtr_state
 from mrtr_state import cli
-from mrtr_state.protocol import errors
+from mrtr_state.core.protocol import errors
 from tests.unit.packages import FRAMEWORKS, PACKAGES
 
 SOURCE = Path(mrtr_state.__file__).parent
@@ -84,4 +84,4 @@ def test_redis_stays_in_its_store():
 
 
 def test_the_cipher_stays_in_one_file():
-    assert importers("cryptography") == {"tokens/keys.py"}
+    assert importers("cryptography") == {"core/tokens/keys.py"}

@@ -14,10 +14,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from examples.rig.processes import free_port
 from examples.rig.wire import accept
 from mrtr_state import Call, Flow, Guard, Policy, Sealer, interactive, validate_responses
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.guard.questions import Asking
+from mrtr_state.core.questions import Asking
+from mrtr_state.core.telemetry import log
+from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import MemoryStore, RedisStore
-from mrtr_state.telemetry import log
 from tests.desk import CINDER, KEY, asks, form, nested, says
 
 MARK = "5ec2e7"
@@ -34,7 +34,7 @@ def exporters():
     return spans, points
 
 
-class Seen:
+class StoredRecord:
     def __init__(self, spans, points):
         self._spans, self._points = spans, points
         spans.clear()
@@ -50,7 +50,7 @@ class Seen:
 
 @pytest.fixture
 def seen():
-    return Seen(*exporters())
+    return StoredRecord(*exporters())
 
 
 async def five_legs(desk, seen):
@@ -184,8 +184,8 @@ async def test_no_secret_gets_into_a_log_a_span_a_repr_or_an_error(desk, seen, c
         (
             desk.a,
             vars(desk.a),
-            vars(doors_of(desk.a)),
-            doors_of(desk.a).own().site,
+            vars(endpoints_of(desk.a)),
+            endpoints_of(desk.a).for_functions.config,
             sealer,
             call,
             RedisStore(url),

@@ -200,10 +200,7 @@ class Flow:
 
         `bind` is a SQLAlchemy `Engine` or `sessionmaker`, sync or async. `fn` must not commit.
         """
-        try:
-            from .transactions import transaction
-        except ImportError:
-            raise ImportError("flow.transact needs the sql extra: install mrtr-state[sql].") from None
+        from .transactions import transaction
 
         codec = values.result_codec(key, fn)
         action = transaction(self._replayer.leg, key, bind, codec, fn, args, kwargs)

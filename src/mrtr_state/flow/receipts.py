@@ -10,11 +10,25 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Column, Connection, Engine, LargeBinary, MetaData, String, Table, bindparam, event
-from sqlalchemy.exc import DBAPIError, IntegrityError
-from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
-from sqlalchemy.orm import Session, sessionmaker
-from sqlalchemy.util import await_only, greenlet_spawn
+try:
+    from sqlalchemy import (
+        BigInteger,
+        Column,
+        Connection,
+        Engine,
+        LargeBinary,
+        MetaData,
+        String,
+        Table,
+        bindparam,
+        event,
+    )
+    from sqlalchemy.exc import DBAPIError, IntegrityError
+    from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
+    from sqlalchemy.orm import Session, sessionmaker
+    from sqlalchemy.util import await_only, greenlet_spawn
+except ImportError:
+    raise ImportError("flow.transact needs the sql extra: install mrtr-state[sql].") from None
 
 RECEIPTS = Table(
     "mrtr_state_receipts",

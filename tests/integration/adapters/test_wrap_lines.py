@@ -228,7 +228,7 @@ async def test_a_guard_built_in_python_may_print_as_it_is_imported(start, tmp_pa
     [
         ("", "after two dashes"),
         ("npx server", "follows --"),
-        ("--Confirm-Destuctive -- cat", "Write --confirm-destructive"),
+        ("--Confirm-Destuctive -- cat", "unrecognized arguments: --Confirm-Destuctive"),
         ("-- no-such-program", "full path"),
         ("--repeat-window soon -- cat", "--repeat-window"),
         ("--repeat-window -1 -- cat", "--repeat-window must"),

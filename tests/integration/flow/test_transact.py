@@ -11,9 +11,9 @@ from sqlalchemy.orm import sessionmaker
 
 from examples.rig.wire import Reply
 from mrtr_state import Call, Flow, Guard, Refused, interactive, sql
-from mrtr_state.sql.receipts import RECEIPTS
+from mrtr_state.core.tokens.canonical import digest
+from mrtr_state.flow.receipts import RECEIPTS
 from mrtr_state.testing import crashes, run
-from mrtr_state.tokens import digest
 from tests.desk import says
 
 ADD = sa.text("INSERT INTO books VALUES (:tag)")

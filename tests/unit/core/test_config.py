@@ -4,7 +4,7 @@ import pytest
 
 from mrtr_state import Call, Guard, Policy, Sealer
 from mrtr_state.gate.selection import Selection
-from mrtr_state.guard.guard import doors_of
+from mrtr_state.guard import endpoints_of
 from tests.desk import CINDER, KEY, OTHER_KEY
 
 
@@ -98,7 +98,7 @@ def test_a_guard_does_not_ignore_the_environment_in_silence(monkeypatch, name):
 
 
 def test_a_pattern_that_matches_no_tool_is_an_error_in_the_log(caplog):
-    doors_of(Guard(policy=Policy(confirm=Selection(("wrte_*", "Read*"), False)))).own().compare_names(
+    endpoints_of(Guard(policy=Policy(confirm=Selection(("wrte_*", "Read*"), False)))).for_functions.compare_names(
         ["read", "write_file"]
     )
     assert [record.args[0] for record in caplog.records] == ["wrte_*"]

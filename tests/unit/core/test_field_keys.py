@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from mrtr_state import Flow, Guard, Policy, Refused, interactive
-from mrtr_state.ledger.rate import Rate
+from mrtr_state.core.ledger.rate import Rate
 from tests.desk import CINDER, nested
 
 UNVERIFIED = {"principal": None, "headers": {"Authorization": "Bearer x"}}

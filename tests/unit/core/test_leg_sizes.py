@@ -3,7 +3,7 @@
 import pytest
 
 from examples.rig.wire import accept
-from mrtr_state.protocol import jsontext
+from mrtr_state.core.protocol import jsontext
 from tests.desk import CINDER, asks, form, nested, says
 from tests.unit.core.handlers import returning
 

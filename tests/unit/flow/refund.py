@@ -3,8 +3,8 @@
 import asyncio
 
 from mrtr_state import Flow, interactive
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.ledger import operator
+from mrtr_state.core.ledger import operator
+from mrtr_state.guard import endpoints_of
 from tests.desk import says
 
 
@@ -52,7 +52,7 @@ class Refund:
 
     @property
     def record(self):
-        return doors_of(self.desk.a).config.ledger.records, bytes.fromhex(self.desk.writes[0].id)
+        return endpoints_of(self.desk.a).config.ledger.records, bytes.fromhex(self.desk.writes[0].id)
 
     @property
     def now(self):

@@ -126,7 +126,7 @@ def test_resume_without_its_keyword_names_the_fix():
 
 
 def test_a_missing_sql_extra_names_the_fix(monkeypatch):
-    monkeypatch.delitem(sys.modules, "mrtr_state.sql", raising=False)
-    monkeypatch.setitem(sys.modules, "mrtr_state.sql.receipts", None)
+    monkeypatch.delitem(sys.modules, "mrtr_state.flow.receipts", raising=False)
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
     with pytest.raises(ImportError, match=r"mrtr-state\[sql\]"):
-        importlib.import_module("mrtr_state.sql")
+        importlib.import_module("mrtr_state.flow.receipts")

@@ -6,10 +6,10 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import Flow, Guard, interactive
-from mrtr_state.ledger import operator
-from mrtr_state.ledger.records import Record, Records, Seen
+from mrtr_state.core.ledger import operator
+from mrtr_state.core.ledger.records import Record, Records, StoredRecord
+from mrtr_state.core.tokens.keys import KeyRing
 from mrtr_state.stores import SQLiteStore
-from mrtr_state.tokens import KeyRing
 from tests.desk import KEY, OTHER_KEY, says
 from tests.unit.flow.refund import ONCE, TWICE, Refund
 
@@ -170,7 +170,7 @@ async def test_a_ruling_for_a_plain_handler_is_good_for_one_run_of_its_other_cod
 
 
 def test_a_record_of_the_last_release_shows_what_it_has():
-    seen = Seen(b"", Record("running", None, 60, lease=30), age=31)
+    seen = StoredRecord(b"", Record("running", None, 60, lease=30), age=31)
     assert operator.describe(bytes(32), seen, 0) | {"record": ""} == {
         "record": "",
         "phase": "dead",

@@ -8,7 +8,7 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused, interactive
-from mrtr_state.ledger import operator
+from mrtr_state.core.ledger import operator
 from mrtr_state.testing import crashes
 from tests.unit.flow.refund import ONCE, TWICE, Refund
 from tests.unit.gate.calls import MUTE, code_of
@@ -77,7 +77,7 @@ async def test_a_worker_that_wakes_just_before_its_successors_swap_wins(desk):
     await asyncio.sleep(41)
     refund.act, desk.b.link.swap = act, late
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mrtr_state.ledger.records._DEADLINE", 99)
+        patch.setattr("mrtr_state.core.ledger.records._DEADLINE", 99)
         await asyncio.gather(refund.retry(on=desk.b), paused)
     assert refund.effects == ONCE
 

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples.rig.wire import Reply
-from mrtr_state import Call, Flow, Guard, callbacks, interactive
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.ledger import operator
+from mrtr_state import Call, Flow, Guard, interactive
+from mrtr_state.core import callbacks
+from mrtr_state.core.ledger import operator
+from mrtr_state.guard import endpoints_of
 from tests.desk import says
 from tests.tellers import until
 
@@ -83,7 +84,7 @@ async def test_a_step_that_never_got_a_thread_did_not_begin(slow, monkeypatch):
 
 async def test_a_claim_lives_as_long_as_its_thread(slow):
     guard = Guard(ttl=0.2, lease=0.6, wait=0)
-    records = doors_of(guard).config.ledger.records
+    records = endpoints_of(guard).config.ledger.records
     reply = await call(guard, paying(slow), "k")
     record = bytes.fromhex(re.search("record (\\w+)", reply.text)[1])
     with pytest.raises(ValueError, match="still running"):

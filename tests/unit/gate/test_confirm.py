@@ -6,8 +6,8 @@ import pytest
 
 from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Guard, InvalidAnswer, Policy
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.guard.host import Host
+from mrtr_state.core.transport import Transport
+from mrtr_state.guard import endpoints_of
 from tests.desk import CINDER
 from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
 
@@ -233,9 +233,8 @@ async def test_an_older_client_that_can_be_asked_is_asked_despite_a_made_up_code
     async def send(request):
         return accept(confirm=False)
 
-    host, call = (
-        Host(),
-        Call("tools/call", "x", {"confirmation_code": "yes"}, tool={"name": "x"}, protocol_version="2025-11-25"),
-    )
-    host.send = send
-    assert Reply(await doors_of(Guard(policy=Policy(confirm=True))).own().serve(call, None, host)).reason == "declined"
+    call = Call("tools/call", "x", {"confirmation_code": "yes"}, tool={"name": "x"}, protocol_version="2025-11-25")
+    transport = Transport()
+    transport.send = send
+    endpoint = endpoints_of(Guard(policy=Policy(confirm=True))).for_functions
+    assert Reply(await endpoint.serve(call, transport)).reason == "declined"

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from mrtr_state import NoEffect, Policy
-from mrtr_state.guard.host import Host
+from mrtr_state.core.transport import Transport
 from tests.desk import CINDER, nested, says
 from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
 
@@ -202,7 +202,7 @@ async def test_a_spent_code_says_what_became_of_its_call(desk):
 
 @pytest.fixture
 def failing_lookup(monkeypatch):
-    monkeypatch.setattr(Host, "tool", lambda self, call: 1 / 0)
+    monkeypatch.setattr(Transport, "tool", lambda self, call: 1 / 0)
 
 
 async def test_a_tool_that_cannot_be_looked_up_is_gated(desk, failing_lookup):

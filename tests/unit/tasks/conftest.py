@@ -1,18 +1,20 @@
 """A careless task server in memory, behind the desk's two workers."""
 
+import copy
+
 import pytest
 
 from examples.rig.wire import Reply
 from mrtr_state import Call
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.guard.host import Host
-from mrtr_state.tasks.wire import EXTENSION, Tasks
+from mrtr_state.core.transport import Transport
+from mrtr_state.guard import endpoints_of
+from mrtr_state.tasks.wire import EXTENSION
 from tests.desk import form, says
 
 DECLARED = {"elicitation": {}, "extensions": {EXTENSION: {}}}
 
 
-class Office(Host):
+class Office(Transport):
     """It takes every answer that reaches it, and ignores a cancellation. Each of `faults` fails one request."""
 
     def __init__(self, desk):
@@ -32,8 +34,17 @@ class Office(Host):
     def finish(self):
         self.task = {"taskId": "T", "status": "completed", **says("Booked.")}
 
-    def tasks(self, on=None):
-        return Tasks(doors_of(on or self.desk.a).own())
+    def endpoint(self, on=None):
+        return endpoints_of(on or self.desk.a).for_the_wire()
+
+    def running(self, handler):
+        """As the transport of a call."""
+        transport = copy.copy(self)
+        transport.forward = handler
+        return transport
+
+    def forward(self, call):
+        return self.request(call.method, {"inputResponses": call.answers} if call.answers else {})
 
     async def call(self, on=None, fields={}, **arguments):  # noqa: B006
         async def handler(call):
@@ -43,15 +54,13 @@ class Office(Host):
             }
 
         call = Call("tools/call", "book", arguments, **{"principal": "alice", "capabilities": DECLARED} | fields)
-        return Reply(await self.tasks(on).serve(call, handler, self))
+        return Reply(await self.endpoint(on).serve(call, self.running(handler)))
 
     async def ask(self, method, answers=None, on=None, **fields):
         call = Call(
             f"tasks/{method}", "T", {}, **{"principal": "alice", "capabilities": DECLARED, "answers": answers} | fields
         )
-        return Reply(
-            await self.tasks(on or self.desk.b).request(call, lambda params: self.request(call.method, params), self)
-        )
+        return Reply(await self.endpoint(on or self.desk.b).serve(call, self))
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 
 from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Guard, InvalidAnswer, Policy, Refused
-from mrtr_state.guard.host import Host
-from mrtr_state.protocol import NotRun
+from mrtr_state.core.protocol.errors import NotRun
+from mrtr_state.core.transport import Transport
 from mrtr_state.tasks.wire import without_task_ids
 from tests.desk import BASALT, CINDER, form, says
 
@@ -157,7 +157,7 @@ async def test_a_server_that_cannot_be_asked_gives_a_clear_outcome(office):
         outcomes.append((reply := await send()).reason or reply.text)
     assert (outcomes, office.heard) == (["in_progress"] * 2 + ["Task not found"] * 2, [])
     with pytest.raises(NotRun):
-        await Host().request("tasks/get", {})
+        await Transport().request("tasks/get", {})
 
 
 @pytest.mark.parametrize("lost", [False, True])
@@ -223,10 +223,10 @@ async def test_tasks_can_pass_unguarded(office, caplog, options, warnings):
     async def handler(call):
         return {"result": {"resultType": "task", "taskId": "T"}} if call.name == "book" else says("Hi.")
 
-    tasks = office.tasks(Guard(**options))
+    endpoint = office.endpoint(Guard(**options))
     for method, name in [("tools/call", "book")] * 2 + [("tools/call", "greet"), ("prompts/get", "greet")]:
-        assert "result" in await tasks.serve(Call(method, name, {}), handler, office)
-    assert (tasks.guarded, caplog.text.count("pass unguarded")) == (False, warnings)
+        assert "result" in await endpoint.serve(Call(method, name, {}), office.running(handler))
+    assert (endpoint.guards_tasks, caplog.text.count("pass unguarded")) == (False, warnings)
 
 
 def test_a_subscription_loses_its_task_ids_in_any_spelling():

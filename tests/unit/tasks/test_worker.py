@@ -13,7 +13,8 @@ from tests.desk import BASALT, CINDER, says
 @pytest.fixture
 def run(office, desk):
     async def run(number=1, state=None, answers=None, on=None, handler=None, **more):
-        work = deliver(office.tasks(on), Delivery("T", number, state, answers, **more), handler or desk.handler, office)
+        delivery = Delivery("T", number, state, answers, **more)
+        work = deliver(office.endpoint(on).tasks, delivery, office.running(handler or desk.handler))
         ending = await desk.on(on or desk.a, work)
         return ending.error or Reply(ending.reply)
 
@@ -113,7 +114,7 @@ async def test_the_worker_sees_the_headers_of_the_call(office, desk, run):
 
 async def test_the_wire_leaves_check_to_the_worker(office, desk):
     desk.configure(policy=Policy(check=lambda call, answers: 1 / 0), audit=(events := []).append)
-    office.judges_in_worker = True
+    office.has_guarded_worker = True
     await office.call()
     await office.ask("update", {"room": accept(room="cinder")})
     assert (office.heard, events) == ([CINDER], [])

@@ -14,12 +14,12 @@ from mcp_types import ElicitResult
 from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Flow, Guard, NoEffect, Policy, Refused, interactive, protect
 from mrtr_state.cli import main
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.guard.turn import current
-from mrtr_state.ledger.moves import Attempt
-from mrtr_state.ledger.records import Checkpoint
+from mrtr_state.core.handler import running_leg
+from mrtr_state.core.ledger.moves import Attempt
+from mrtr_state.core.ledger.records import Checkpoint
+from mrtr_state.core.tokens.binding import Binding
+from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import MemoryStore
-from mrtr_state.tokens import Binding
 from tests.clients import User
 from tests.desk import CINDER, KEY, says
 
@@ -201,7 +201,7 @@ async def test_a_handlers_own_timeout_outside_a_step_is_no_overrun(desk):
     async def slow():
         raise TimeoutError
 
-    ledger = doors_of(desk.a).config.ledger
+    ledger = endpoints_of(desk.a).config.ledger
     attempt = Attempt(bytes(32), Binding(b"", b"", b""), 60, False)
     assert isinstance((await ledger.run(attempt, lambda start: slow())).error, TimeoutError)
 
@@ -221,7 +221,7 @@ async def test_a_leg_that_will_not_stop_runs_on_after_its_caller_has_left(desk):
 
 async def test_a_claim_whose_work_is_over_takes_no_checkpoint(desk):
     async def handler(call):
-        claims.append(current.get().turn.claim)
+        claims.append(running_leg().claim)
         return says("Done.")
 
     claims = []

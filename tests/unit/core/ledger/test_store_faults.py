@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from mrtr_state import Refused
-from mrtr_state.protocol.errors import NotRun
+from mrtr_state.core.protocol.errors import NotRun
 from mrtr_state.stores import MemoryStore, StoreError
 from tests.desk import BASALT, CINDER, INVALID, asks, says
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mrtr_state import Refused
-from mrtr_state.protocol import jsontext
-from mrtr_state.tokens.canonical import canonical
+from mrtr_state.core.protocol import jsontext
+from mrtr_state.core.tokens.canonical import canonical
 from tests.desk import nested
 
 VALUES = st.recursive(

@@ -28,7 +28,7 @@ def test_the_same_key_twice_is_one_key():
 
 
 def test_two_keys_with_one_id_are_refused():
-    from mrtr_state.tokens.keys import _header
+    from mrtr_state.core.tokens.keys import _header
 
     seen, number = {}, 0
     while (header := _header(key := number.to_bytes(32))) not in seen:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mrtr_state import Call, InvalidState, Refused, Sealer
-from mrtr_state.tokens.spelling import from_base64, to_base64
+from mrtr_state.core.tokens.spelling import from_base64, to_base64
 from tests.desk import KEY, OTHER_KEY, nested
 
 CALL = Call("tools/call", "book", {"date": "2027-01-01", "attendees": 6}, principal="alice")

@@ -5,8 +5,8 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import validate_responses
-from mrtr_state.protocol.capabilities import missing_capabilities
-from mrtr_state.validation.answers import with_reason
+from mrtr_state.core.protocol.call import missing_capabilities
+from mrtr_state.core.validation.answers import with_reason
 from tests.desk import form, nested
 from tests.unit.core.validation.judging import ABSENT, AGAIN, LINK, ROOTS, SAMPLE, TITLED, clean, field
 

@@ -4,7 +4,7 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import validate_responses
-from mrtr_state.validation import schemas
+from mrtr_state.core.validation import schemas
 from tests.desk import form
 from tests.unit.core.validation.judging import ABSENT, AGAIN, TITLED, clean, field
 

@@ -6,8 +6,8 @@ import contextlib
 import pytest
 
 from mrtr_state import Call, Declined, Flow, interactive
-from mrtr_state.guard.guard import doors_of
-from mrtr_state.guard.host import Host
+from mrtr_state.core.transport import FunctionTransport
+from mrtr_state.guard import endpoints_of
 from tests.desk import says
 
 
@@ -17,7 +17,7 @@ from tests.desk import says
 async def test_the_wait_ends_at_ttl_before_the_claim_does_or_when_the_client_hangs_up(
     desk, clock, key, patience, questions, seconds
 ):
-    asked, reasons, host = [], [], Host()
+    asked, reasons = [], []
 
     async def silence(request):
         asked.append(request)
@@ -34,9 +34,10 @@ async def test_the_wait_ends_at_ttl_before_the_claim_does_or_when_the_client_han
     async def handler(call):
         return says(await persist())
 
-    host.send = silence
+    transport = FunctionTransport(handler)
+    transport.send = silence
     call = Call("tools/call", "book", {"idempotency_key": key}, protocol_version="2025-11-25")
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(doors_of(desk.a).own().serve(call, handler, host), patience)
+        await asyncio.wait_for(endpoints_of(desk.a).for_functions.serve(call, transport), patience)
     await asyncio.sleep(1)
     assert (len(asked), round(clock()), set(reasons)) == (questions, seconds + 1, {"cancel"})
