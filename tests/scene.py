@@ -14,6 +14,7 @@ from examples.rig import processes
 from examples.rig.wire import Reply, accept, request
 from tests.desk import KEY
 from tests.programs import python_with
+from tests.tellers import until
 
 WITH_TASKS = {"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
 RULES = ("--guard", "tests.servers.faulty_rules:guard")
@@ -69,6 +70,12 @@ class Scene:
 
     def mishap(self, name):
         (self.folder / name).touch()
+
+    async def held_up_in(self, step):
+        await until((self.folder / f"in {step}").exists)
+
+    def go_on_with(self, step):
+        (self.folder / f"waits in {step}").unlink()
 
     def tell_the_depot(self, orders):
         (self.folder / "orders").write_text(json.dumps(orders))

@@ -1,12 +1,15 @@
 """A FastMCP server whose tasks are in a real queue. Each effect is a line in `effects`, in the folder `SCENE`.
 
-A file there such as `dies before pay` makes that happen, once.
+A file there such as `dies before pay` makes that happen, once. While there is a file `waits in pay`, that step does.
+The worker runs one task at a time, so that a task of the tool `block` holds up the queue.
 """
 
+import asyncio
 import os
 from datetime import timedelta
 
 import uvicorn
+from docket import Timeout
 from fastmcp import FastMCP
 from fastmcp.utilities.tasks import TaskConfig
 from fastmcp_tasks import TasksExtension
@@ -17,7 +20,7 @@ from tests.servers.faulty_rules import SCENE, guard
 
 server = FastMCP("depot")
 queue = {"url": os.environ["SCENE_QUEUE"], "name": SCENE.name, "redelivery_timeout": timedelta(seconds=1)}
-server.add_extension(TasksExtension(**queue))
+server.add_extension(TasksExtension(**queue, concurrency=1))
 
 
 def happens(mishap):
@@ -29,6 +32,9 @@ def happens(mishap):
 
 
 async def act(step: str) -> None:
+    (SCENE / f"in {step}").touch()
+    while (SCENE / f"waits in {step}").exists():
+        await asyncio.sleep(0.02)
     if happens(f"dies before {step}"):
         os._exit(9)
     if happens(f"fails in {step}"):
@@ -56,6 +62,20 @@ async def pay_later(flow: Flow) -> str:
 
 server.tool(interactive(pay, resume=True), task=TaskConfig(mode=os.environ.get("SCENE_MODE", "optional")))
 server.tool(pay_later)
+
+
+@server.tool(task=True)
+@interactive(resume=True)
+async def hurry(flow: Flow, idempotency_key: str = "", limit: Timeout = Timeout(timedelta(seconds=2))) -> str:  # noqa: B008
+    await flow.ensure("hold", act, "hold")
+    await flow.step("pay", act, "pay")
+    return "Paid"
+
+
+@server.tool(task=True)
+async def block() -> None:
+    await act("block")
+
 
 if __name__ == "__main__":
     protect(server, guard)

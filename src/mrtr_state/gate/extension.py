@@ -118,10 +118,12 @@ class _Gating:
         return self._request.token is None and self._start.continuation.is_blank
 
     def _saw(self) -> bytes | None:
-        """The window's version as the flow's last leg left it. A checkpoint does not say, but its record may."""
+        """The window's version as the flow's last leg left it. `None` lets it follow any call."""
         dead = self._start.dead
         if dead is None:
             return self._start.continuation.saw
+        if dead.checkpoint:  # It held the window, so whoever came after it was asked. It must finish what it began.
+            return None
         saw = dead.continuation.saw if dead.continuation else None
         return b"" if saw is None else saw
 

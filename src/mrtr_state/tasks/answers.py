@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.policy import Policy
@@ -12,7 +12,7 @@ from ..core.validation.answers import check_questions, with_reason
 from .state import TaskState
 
 _CLOSED = 256
-_WITHDRAWN = "The task was asked to stop, so your answer was withdrawn. It has not stopped."
+_NOT_STOPPED = "The task was asked to stop, and has not. It still waits for this answer."
 
 
 def open_questions(task: Json) -> Json:
@@ -45,12 +45,24 @@ def is_whole(state: TaskState, task: Json) -> bool:
     return bool(wanted) and wanted <= state.held.keys()
 
 
-def withdrawn(state: TaskState) -> Json:
-    """The changes to the state when its task is cancelled. A server may go on all the same, and must then ask anew."""
-    dropped = state.won.keys() | state.held.keys()
-    again = state.again | {key: (_new_key(), _WITHDRAWN) for key in dropped}
-    closed = tuple(key for key in state.closed if key not in dropped)
-    return {"won": {}, "held": {}, "again": again, "closed": closed, "yeses": ()}
+def cancelled(state: TaskState) -> Json:
+    """The changes to the state when its owner asks it to stop. From then on, no earlier answer goes to the server."""
+    again = state.again | _under_new_keys(state.held)
+    return {"cancelled": True, "withheld": (*state.withheld, *state.won), "won": {}, "held": {}, "again": again}
+
+
+def reopened(state: TaskState, keys: Collection[str]) -> Json:
+    """The changes to the state when the server goes on, and still waits for these answers that were withheld."""
+    return {
+        "again": state.again | _under_new_keys(keys),
+        "closed": tuple(key for key in state.closed if key not in keys),
+        "withheld": tuple(key for key in state.withheld if key not in keys),
+        "yeses": (),
+    }
+
+
+def _under_new_keys(keys: Collection[str]) -> dict[str, tuple[str, str]]:
+    return {key: (_new_key(), _NOT_STOPPED) for key in keys}
 
 
 def is_a_late_no(state: TaskState, responses: Mapping[str, Any]) -> bool:

@@ -66,18 +66,18 @@ class TaskRequest:
     async def retry(self, flow: bytes, id: str) -> Json | None:
         """The task as it is now, or its result. `None` if the flow's record no longer replays its handle."""
         task = await self._records.load(id)
-        if task and task.state.flow != flow.hex():
-            task = None  # The server has used the id again.
-        reply = await self.try_to_ask("tasks/get", id) if task and is_modern(self._sent) else {}
-        if task is None or _is_gone(task, reply):
-            if not await self._origins.mark_gone(flow, id, task):
-                return None
-            raise unknown(flow, "its task is gone", "It started a task, which is gone.")
+        if task and task.state.flow != flow.hex():  # The server has used the id again.
+            return await self._gone(flow, id, None)
+        reply = await self.try_to_ask("tasks/get", id) if is_modern(self._sent) else {}
+        if task is None:
+            return await self._unrecorded(flow, id, reply)
+        if _is_gone(task, reply):
+            return await self._gone(flow, id, task)
         if "result" not in reply:
             if declares_tasks(self._sent):
                 raise Refused("in_progress", "It started a task, which cannot be looked up now.")
             return UNDECLARED
-        if reply["result"].get("status") == "cancelled" and await self._origins.take_back_if_settled(task):
+        if await self._origins.take_back_if_over(task, reply["result"]):
             return None
         task = await self._origins.renew(task, lifetime(reply["result"]), now=True)
         account = await self._shown(task, reply["result"])
@@ -91,6 +91,19 @@ class TaskRequest:
         with contextlib.suppress(Refused, NotRun):
             return await self._ask(method, id)
         return {}
+
+    async def _gone(self, flow: bytes, id: str, task: Task | None) -> Json | None:
+        if await self._origins.mark_gone(flow, id, task):
+            raise unknown(flow, "its task is gone", "It started a task, which is gone.")
+        return None
+
+    async def _unrecorded(self, flow: bytes, id: str, reply: Json) -> Json | None:
+        """A guarded worker runs no task that has no record. Any other server may."""
+        if self._transport.has_guarded_worker or _is_not_found(reply):
+            return await self._gone(flow, id, None)
+        if await self._origins.mark_unrecorded(flow, id):
+            raise unknown(flow, "its task has no record", "It started a task, which may still be running.")
+        return None
 
     async def _serve_older(self) -> Json:
         """The tasks of 2025-11-25 are another protocol, which passes. But it is no way to reach these."""
@@ -137,11 +150,10 @@ class TaskRequest:
         task, reply = await self._look_up(task)
         if "error" in reply:
             return reply
-        if task.state.won or task.state.held:
-            try:
-                await self._records.update(task, answers.withdrawn)
-            except Refused:
-                raise Refused("in_progress", "The task has not been asked to stop yet.") from None
+        try:
+            await self._records.update(task, answers.cancelled)
+        except Refused:
+            raise Refused("in_progress", "The task has not been asked to stop yet.") from None
         return await self._transport.forward(self._sent)
 
     async def _update(self, task: Task | None, origin: Request, responses: Any, send: Send) -> Json:
@@ -204,16 +216,24 @@ class TaskRequest:
         questions = answers.open_questions(account)
         if task.state.gave_up and questions:
             await self.try_to_ask("tasks/cancel", task.id)
-        unsent = {key: answer for key, answer in task.state.won.items() if key in questions}
-        if unsent and self._ledger.now() >= task.state.send_at and not task.state.gave_up:
+        elif self._ledger.now() >= task.state.send_at:
             with contextlib.suppress(Refused):
-                if mine := await self._records.change(task, send_at=self._after_a_lease()):
-                    await self._deliver(mine, self._ask("tasks/update", task.id, inputResponses=unsent))
+                task = await self._make_up_for_lost_answers(task, questions)
         shown = answers.shown(task.state, account)
-        if task.state.flow and (final := final_reply(shown)):
+        final = final_reply(shown)
+        if final and (task.state.flow or outcomes.is_failure(final)):
             with contextlib.suppress(Refused):  # The next poll or retry tries again.
                 await self._origins.keep_result(task, final)
         return shown
+
+    async def _make_up_for_lost_answers(self, task: Task, questions: Json) -> Task:
+        """Send them again. Those from before a cancellation are asked for again instead."""
+        if withheld := [key for key in task.state.withheld if key in questions]:
+            return await self._records.change(task, **answers.reopened(task.state, withheld)) or task
+        unsent = {key: answer for key, answer in task.state.won.items() if key in questions}
+        if unsent and (mine := await self._records.change(task, send_at=self._after_a_lease())):
+            await self._deliver(mine, self._ask("tasks/update", task.id, inputResponses=unsent))
+        return task
 
     async def _deliver(self, task: Task, sending: Awaitable[Json]) -> None:
         """If it fails, the next poll sends the answers again. If this worker dies, a poll after its lease does."""
@@ -238,4 +258,8 @@ def _is_gone(task: Task, reply: Json) -> bool:
     if "result" in reply and not task.is_described_by(reply["result"]):
         log.warning("A task counts as gone, as the server gives another createdAt for its id than at first.")
         return True
+    return _is_not_found(reply)
+
+
+def _is_not_found(reply: Json) -> bool:
     return bool(reply.get("error", {}).get("code") == outcomes.INVALID_PARAMS)

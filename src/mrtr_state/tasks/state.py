@@ -14,8 +14,8 @@ from ..core.ledger.records import Record, StoredRecord
 from ..core.protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, replace
 from ..core.tokens import Binding, digest, text_digest
 
-_DAY = 86_400
-_FOR_EVER = 1000 * 365 * _DAY
+SHORTEST_LIFETIME = 86_400
+_FOR_EVER = 1000 * 365 * 86_400
 
 
 TaskRecord = Record
@@ -55,6 +55,10 @@ class TaskState(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number of the latest run of its function, where the guard stands in the worker."""
     acted: bool = False
     """Whether a step had begun before that run."""
+    cancelled: bool = False
+    """Whether its owner has asked it to stop."""
+    withheld: tuple[str, ...] = ()
+    """Keys that had been won by then. Their answers are not sent again."""
 
 
 class Task(Value, frozen=True):
@@ -146,7 +150,7 @@ def lifetime(account: Json) -> float:
     stated = account.get("ttlMs")
     if not isinstance(stated, int | float):  # Null means no limit, and some servers leave a null out.
         return _FOR_EVER
-    return max(_DAY, min(2 * stated, 1000 * _FOR_EVER) / 1000)
+    return max(SHORTEST_LIFETIME, min(2 * stated, 1000 * _FOR_EVER) / 1000)
 
 
 def _created(account: Json) -> float | None:

@@ -24,6 +24,7 @@ from ..core.request import Request
 from ..core.tokens import Continuation, from_base64, pack, to_base64
 from ..core.transport import Transport
 from .extension import Tasks
+from .origin import with_margin
 from .state import Task
 
 _RECORD_WAIT = 5  # seconds
@@ -77,6 +78,8 @@ class _Run:
 
     async def run(self) -> LegResult:
         task, number = self.task, self.delivery.number
+        if task.seen.doubtful and await self.tasks.ledger.records.read(self._id(number)) is None:
+            raise Refused("outcome_unknown", "The store may have lost the record of its task's run.")
         if task.state.run < number:
             acted = task.state.acted or self._had_acted()
             task = await self.tasks.records.update(task, lambda state: {"run": max(state.run, number), "acted": acted})
@@ -115,7 +118,7 @@ class _Run:
         request.attempt = Attempt(
             flow,
             self.task.record.binding,
-            self.task.record.retain,
+            with_margin(self.task.record.retain),
             request.policy.rerun_after_crash,
             answered=delivery.attempt.to_bytes(8),
             about=replace(record_info(call), acted=acted),

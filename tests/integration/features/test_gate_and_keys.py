@@ -36,6 +36,19 @@ async def test_a_takeover_gives_way_to_the_same_call_that_ran_meanwhile(scene, r
     assert ((await scene.call({}, first, tool="pay_later")).reason, scene.effects) == ("repeated", ["pay"])
 
 
+async def test_a_takeover_finishes_its_steps_though_a_repeat_got_its_yes_meanwhile(scene, redis_url):
+    scene.start_a_cashier(redis_url, repeat_window=60)
+    first = await scene.call({}, tool="pay_later")
+    scene.mishap("dies before pay")
+    await scene.call({}, first, tool="pay_later")
+    await scene.restart_once_dead()
+    reply = None
+    for _ in range(3):  # the call, the gate's question and its own
+        reply = await scene.call({}, reply, tool="pay_later")
+    scene.operator("settle", scene.stuck()[0]["record"], "pay", "--not-run")
+    assert ((await scene.call({}, first, tool="pay_later")).text, scene.effects) == ("Paid", ["pay", "pay"])
+
+
 async def test_a_yes_that_a_takeover_may_act_on_is_not_reported_as_untaken(scene):
     await scene.guard_the_depot("proxy", confirm=True, rerun_after_crash=True)
     asked = await scene.call(arguments := {"idempotency_key": "k"})

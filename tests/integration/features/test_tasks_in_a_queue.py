@@ -5,10 +5,11 @@ import re
 
 import psutil
 import pytest
+import redis
 
 from examples.rig.wire import Reply
 from tests.programs import LAST_RELEASE
-from tests.scene import answers
+from tests.scene import HOUR, answers
 from tests.tellers import until
 
 KEYED = {"idempotency_key": "k"}
@@ -123,3 +124,62 @@ async def test_a_worker_that_wakes_after_its_task_was_stopped_asks_nothing(scene
     await until(lambda: scene.effects)
     await asyncio.sleep(2)
     assert Reply((await scene.task("get", handle)).result).reason == "outcome_unknown"
+
+
+def forget(queue, handle):
+    """As when FastMCP's own entries for the id expire. The queue's stays."""
+    with redis.from_url(queue) as connection:
+        connection.delete(*connection.keys(f"*:{handle.result['taskId']}"))
+
+
+async def hold_up_the_queue(scene):
+    scene.mishap("waits in block")
+    await scene.call({}, tool="block")
+    await scene.held_up_in("block")
+
+
+async def test_a_task_that_was_reported_as_gone_does_not_run_after_its_key_is_freed(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await hold_up_the_queue(scene)
+    forget(redis_url, await scene.call(KEYED))
+    assert (await scene.call(KEYED)).reason == "outcome_unknown"
+    scene.operator("free", scene.stuck()[0]["record"])
+    second = await scene.call(KEYED)
+    scene.go_on_with("block")
+    assert ((await scene.result(second)).text, scene.effects) == ("Paid", ["block", "hold", "pay"])
+
+
+async def test_a_cancelled_task_does_not_resume_once_the_server_has_forgotten_it(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("waits in hold")
+    handle = await scene.call(KEYED, tool="hurry")
+    await scene.held_up_in("hold")
+    await scene.task("cancel", handle)
+    await asyncio.sleep(2)  # its lease
+    scene.go_on_with("hold")
+    forget(redis_url, handle)
+    assert ((await scene.call(KEYED, tool="hurry")).reason, scene.effects) == ("outcome_unknown", [])
+
+
+async def test_a_task_that_the_queue_timed_out_finishes_once_it_is_settled(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("waits in pay")
+    assert (await scene.at_rest(await scene.call(KEYED, tool="hurry"))).result["status"] == "failed"
+    await asyncio.sleep(1)  # its lease
+    scene.go_on_with("pay")
+    scene.operator("settle", scene.stuck()[0]["record"], "pay", "--not-run")
+    retry = await scene.result(await scene.call(KEYED, tool="hurry"))
+    assert (retry.text, scene.effects, scene.stuck()) == ("Paid", ["hold", "pay"], [])
+
+
+async def test_an_inherited_checkpoint_lasts_while_its_task_waits_in_the_queue(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, KEYED, "after")
+    scene.operator("settle", scene.stuck()[0]["record"], "pay", "--ran", "null")
+    await hold_up_the_queue(scene)
+    second = await scene.call(KEYED | {"questions": 1})
+    for _ in range(6):
+        scene.time_passes(5 * HOUR)
+        await scene.task("get", second)
+    scene.go_on_with("block")
+    assert ((await scene.result(second)).text, scene.effects) == ("Paid", ["hold", "pay", "block"])

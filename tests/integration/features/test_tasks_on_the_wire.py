@@ -111,3 +111,10 @@ async def test_an_old_record_gives_no_right_to_an_unrecorded_task_with_its_id(sc
     scene.fault("request lost")
     assert (await scene.call({"order": "B", "ttlMs": 60_000}, user="bob")).reason == "outcome_unknown"
     assert Reply(await scene.task(verb, handle)).text == "Task not found"
+
+
+async def test_free_refuses_the_key_of_an_unrecorded_task_that_the_server_still_has(scene):
+    scene.fault("request lost", 2)
+    await scene.call(arguments := KEYED | {"questions": 1})
+    assert "may still be running" in (await scene.call(arguments)).text
+    assert "It made a task" in scene.operator("free", scene.stuck()[0]["record"]).stderr

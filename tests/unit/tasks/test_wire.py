@@ -272,3 +272,10 @@ async def test_a_cancellation_drops_an_unsent_answer(office, desk):
     await asyncio.sleep(30)
     await office.ask("get")
     assert CINDER not in office.heard
+
+
+async def test_a_cancellation_does_not_reopen_a_question_whose_answer_has_just_been_delivered(office):
+    await office.call()
+    await office.ask("update", CINDER)
+    await office.ask("cancel")
+    assert (await office.ask("get")).result["status"] == "working"

@@ -118,3 +118,11 @@ async def test_the_wire_leaves_check_to_the_worker(office, desk):
     await office.call()
     await office.ask("update", {"room": accept(room="cinder")})
     assert (office.heard, events) == ([CINDER], [])
+
+
+async def test_a_run_whose_record_a_rollback_may_have_erased_does_not_run_again(office, desk, run):
+    await office.call(rounds=0)
+    snapshot = desk.snapshot()
+    await run()
+    desk.restore(snapshot)
+    assert ((await run()).reason, len(desk.effects)) == ("outcome_unknown", 1)

@@ -30,6 +30,13 @@ async def stop_dead_leg(records: Records, flow: bytes, dead: StoredRecord, reply
     return replace(dead, version=version, record=stopped)
 
 
+async def keep_for(records: Records, flow: bytes, seconds: float) -> None:
+    """Give a record more time, and change nothing else. One that is running renews itself."""
+    seen = await records.read(flow)
+    if seen and seen.record and not seen.alive:
+        await records.swap(flow, seen.version, seen.version, replace(seen.record, retain=seconds, lease=0))
+
+
 async def revise_handle(records: Records, flow: bytes, task: str, change: Callable[[Record], Record]) -> bool:
     """Change a record that replays this task's handle. Its leg has nothing left to do, so this ends its claim."""
     seen = await records.read(flow)
