@@ -54,27 +54,29 @@ class Tellers(ExitStack):
     def effects_by_tag(self):
         return Counter(self._file.read_text().split()[::2])
 
-    def flow(self, wire, tag, **arguments):
-        return Flow(self, wire, {"tag": tag, **arguments})
+    def flow(self, wire, tag, tool="act", **arguments):
+        return Flow(self, wire, {"tag": tag, **arguments}, tool)
 
 
 class Flow:
-    """The legs of one call of `act`. The first goes to worker a, and the others to b."""
+    """The legs of one call of a tool. The first goes to worker a, and the others to b."""
 
-    def __init__(self, tellers, wire, arguments):
-        self.tellers, self.wire, self.arguments, self.token = tellers, wire, arguments, None
+    def __init__(self, tellers, wire, arguments, tool="act"):
+        self.tellers, self.wire, self.arguments, self.tool, self.token = tellers, wire, arguments, tool, None
 
     @property
     def effects(self):
         return self.tellers.effects(self.arguments["tag"])
 
     async def start(self, on=None, **options):
-        reply = await self.wire.call((on or self.tellers.a).url, "act", self.arguments, **options)
+        reply = await self.wire.call((on or self.tellers.a).url, self.tool, self.arguments, **options)
         self.token = reply.token or self.token
         return reply
 
     async def answer(self, answers=THREE, on=None, **options):
-        return await self.wire.call((on or self.tellers.b).url, "act", self.arguments, self.token, answers, **options)
+        return await self.wire.call(
+            (on or self.tellers.b).url, self.tool, self.arguments, self.token, answers, **options
+        )
 
     async def running(self, on=None):
         """Start the last leg, and return its task once the handler has had its effect."""

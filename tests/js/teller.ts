@@ -1,10 +1,12 @@
 // The twin of tests/servers/teller.py: plain-text state, no checks, replies as event streams.
+// With a port it serves HTTP, and without one stdio.
 import { randomBytes, randomUUID } from 'node:crypto';
 import { appendFileSync } from 'node:fs';
 import { createServer } from 'node:http';
 import { setTimeout } from 'node:timers/promises';
 import { NodeStreamableHTTPServerTransport, toNodeHandler } from '@modelcontextprotocol/node';
 import { createMcpHandler, inputRequired, McpServer, ResourceTemplate } from '@modelcontextprotocol/server';
+import { serveStdio } from '@modelcontextprotocol/server/stdio';
 import { z } from 'zod';
 
 const say = (text: string) => ({ content: [{ type: 'text' as const, text }] });
@@ -25,7 +27,9 @@ async function work({ tag, seconds = 0, ask = true, fail = false }: any, ctx: an
   }
   await setTimeout(seconds * 1000);
   if (fail) throw new Error('The till is stuck.');
-  return finish(`state ${ctx.mcpReq.requestState() ?? 'None'}, receipt ${receipt()}`);
+  const answers = Object.entries<any>(ctx.mcpReq.inputResponses ?? {});
+  const saw = answers.map(([key, each]) => `${key}(${Object.keys(each.content ?? {}).join(' ')})`).join(' ');
+  return finish(`state ${ctx.mcpReq.requestState() ?? 'None'}, saw ${saw}, receipt ${receipt()}`);
 }
 
 function teller(): McpServer {
@@ -47,7 +51,7 @@ function teller(): McpServer {
 const modern = toNodeHandler(createMcpHandler(teller, { responseMode: 'sse' }));
 const sessions = new Map<string, NodeStreamableHTTPServerTransport>();
 
-createServer(async (request, response) => {
+const http = createServer(async (request, response) => {
   if (String(request.headers['mcp-protocol-version'] ?? '') >= '2026') return modern(request, response);
   let session = sessions.get(String(request.headers['mcp-session-id']));
   if (!session) {
@@ -58,4 +62,7 @@ createServer(async (request, response) => {
     await teller().connect(session);
   }
   await session.handleRequest(request, response);
-}).listen(Number(process.argv[2]), '127.0.0.1');
+});
+
+if (process.argv[2]) http.listen(Number(process.argv[2]), '127.0.0.1');
+else serveStdio(teller);

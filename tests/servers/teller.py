@@ -1,10 +1,9 @@
 """One hand-written server, on each Python framework. `tests/js/teller.ts` is its twin.
 
-Each effect is a line in the file `TELLER_EFFECTS`. `TELLER_GUARD` holds the guard's options as JSON.
+Each effect is a line in the file `TELLER_EFFECTS`. Its guard is in `teller_rules.py`.
 """
 
 import asyncio
-import json
 import os
 import sys
 from typing import Annotated
@@ -16,8 +15,9 @@ from mcp.server.mcpserver import Context
 from pydantic import Field
 
 from examples.rig.serving import bearer_auth, port
-from mrtr_state import Guard, Policy, protect
+from mrtr_state import protect
 from mrtr_state.adapters.asgi import GuardMiddleware
+from tests.servers.teller_steps import refund
 
 FORM = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
 Count = Annotated[int | None, Field(le=8)]
@@ -30,18 +30,20 @@ def question(tag):
 
 async def work(tag, state, answers, progress, seconds=0, ask=True, fail=False, **_):
     """A question, or the text of the reply. The effect comes before the wait."""
-    answer = (answers or {}).get("count")
+    answers = {key: each if isinstance(each, dict) else each.model_dump() for key, each in (answers or {}).items()}
+    answer = answers.get("count")
     if ask and answer is None:
         return question(tag)
-    if answer and answer.action != "accept":
-        return f"heard {answer.action}"
+    if answer and answer["action"] != "accept":
+        return f"heard {answer['action']}"
     with open(os.environ["TELLER_EFFECTS"], "a") as effects:
-        effects.write(f"{tag} {answer.content['count'] if answer else 0}\n")
+        effects.write(f"{tag} {answer['content']['count'] if answer else 0}\n")
     await progress(1)
     await asyncio.sleep(seconds)
     if fail:
         raise RuntimeError("The till is stuck.")
-    return f"state {state}, receipt {os.urandom(4).hex()}"
+    saw = " ".join(f"{key}({' '.join(each.get('content') or ())})" for key, each in answers.items())
+    return f"state {state}, saw {saw}, receipt {os.urandom(4).hex()}"
 
 
 def decorated(server, context):
@@ -68,6 +70,8 @@ def decorated(server, context):
     async def note(ctx: context, tag: str) -> str | types.InputRequiredResult:
         return await run(ctx, tag)
 
+    if os.environ.get("TELLER_STEPS"):
+        server.tool()(refund)
     return server
 
 
@@ -89,6 +93,8 @@ def low_level():
         def say(text, is_error=False):
             return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
+        if params.name == "refund":
+            return say(await refund(**params.arguments))
         try:
             return say(os.urandom(4).hex()) if params.name == "peek" else await run(ctx, params, params.arguments, say)
         except RuntimeError as error:
@@ -136,14 +142,6 @@ def app(kind, guard):
 
 
 if __name__ == "__main__":
-    options = json.loads(os.environ.get("TELLER_GUARD", "{}"))
-    retain = options.pop("retain", 600)
+    from tests.servers.teller_rules import guard
 
-    window, confirmed = options.pop("repeat-window", 0), options.pop("confirm", None)
-
-    def policy(call):
-        rerun = str(call.arguments.get("tag")).startswith("rerun")
-        return Policy(rerun_after_crash=rerun, retain=retain, repeat_window=window, confirm=call.name == confirmed)
-
-    guard = Guard.from_env(audience="teller", policy=policy, **options)
     uvicorn.run(app(sys.argv[1], guard), port=port(), log_level="warning")

@@ -1,12 +1,10 @@
-"""The gate under each adapter, on two workers that share a Redis."""
-
-import asyncio
+"""How each adapter gets the gate's question to a client. tests/integration/promises has what the gate promises."""
 
 import pytest
 
 from tests.clients import User, python_client
 from tests.tellers import Tellers
-from tests.unit.gate.calls import NO, YES, code_of
+from tests.unit.gate.calls import code_of
 
 
 @pytest.fixture(scope="module", params=["lowlevel", "mcpserver", "fastmcp", "asgi", "proxy"])
@@ -26,34 +24,21 @@ def confirmed(kind, redis_url, tmp_path_factory):
         yield tellers
 
 
-async def test_twenty_identical_calls_at_once_have_one_effect(windowed, wire, tag):
-    flow = windowed.flow(wire, tag, ask=False, seconds=0.2)
-    replies = await asyncio.gather(*(flow.start(on=on) for on in [windowed.a, windowed.b] * 10))
-    assert (flow.effects, sum("confirm" in reply.questions for reply in replies)) == ([0], 19)
-    assert ((await flow.answer(NO)).reason, flow.effects) == ("repeated", [0])
-
-
-async def test_a_code_is_listed_and_runs_a_repeat_once(windowed, wire, tag):
+async def test_a_code_is_listed_for_the_tool_that_may_need_one(windowed, wire):
     tools = (await wire.send(windowed.a.url, "tools/list", {})).result
     if "nextCursor" in tools:
         tools["tools"] += (await wire.send(windowed.a.url, "tools/list", {"cursor": tools["nextCursor"]})).result[
             "tools"
         ]
     assert [tool["name"] for tool in tools["tools"] if "confirmation_code" in str(tool)] == ["act"]
+
+
+async def test_a_code_runs_a_repeat_once(windowed, wire, tag):
     flow = windowed.flow(wire, tag, ask=False)
     await flow.start(capabilities={})
     flow.arguments["confirmation_code"] = code_of(await flow.start(capabilities={}))
     assert [(await flow.start(on=windowed.b, capabilities={})).reason for _ in range(2)] == [None, "repeated"]
     assert flow.effects == [0, 0]
-
-
-async def test_a_confirmed_tool_goes_on_to_its_own_question(confirmed, wire, tag):
-    flow = confirmed.flow(wire, tag)
-    await flow.start()
-    assert (await flow.answer(NO)).reason == "declined"
-    await flow.start()
-    flow.token = (await flow.answer(YES)).token
-    assert ((await flow.answer()).text.startswith(f"state plain {tag}"), flow.effects) == (True, [3])
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

@@ -1,13 +1,14 @@
-"""Two workers on a Redis that hangs, forgets, goes back in time or fills up."""
+"""Two workers on a Redis that hangs or fills up. tests/integration/promises has one that loses writes."""
 
 import asyncio
+import contextlib
 
 import pytest
 import redis
 
 from examples.rig import processes
 from tests.programs import program
-from tests.tellers import Tellers, until
+from tests.tellers import Tellers
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +24,22 @@ def tellers(tmp_path_factory, server, backend):
         yield tellers
 
 
-async def test_frozen_during_a_claim_nothing_runs_and_the_same_token_works_afterwards(tellers, server, wire, tag):
+@contextlib.contextmanager
+def full(server):
+    server.admin.config_set("maxmemory", 1)
+    try:
+        yield
+    finally:
+        server.admin.config_set("maxmemory", 0)
+
+
+async def test_frozen_during_a_claim_it_only_puts_the_leg_off(tellers, server, wire, tag):
     flow, keyed = tellers.flow(wire, tag), tellers.flow(wire, f"{tag}k", ask=False, idempotency_key=tag)
     await flow.start()
     await asyncio.gather(*(tellers.flow(wire, tag).start(on=tellers.b) for _ in range(8)))  # open connections
     server.freeze()
     try:
         refusals = await asyncio.gather(flow.answer(), keyed.start(on=tellers.b))
-        assert not (await tellers.flow(wire, f"{tag}p", ask=False).start()).reason
     finally:
         server.thaw()
     assert ([reply.reason for reply in refusals], flow.effects, keyed.effects) == (["store_unavailable"] * 2, [], [])
@@ -38,58 +47,63 @@ async def test_frozen_during_a_claim_nothing_runs_and_the_same_token_works_after
     assert (flow.effects, keyed.effects) == ([3], [0])
 
 
-async def test_down_during_the_last_write_the_reply_goes_out_and_is_recorded_later(tellers, server, wire, tag):
+async def test_frozen_it_holds_up_no_plain_call(tellers, server, wire, tag):
+    server.freeze()
+    try:
+        assert not (await tellers.flow(wire, tag, ask=False).start()).reason
+    finally:
+        server.thaw()
+
+
+@pytest.fixture
+async def ended_while_full(tellers, server, wire, tag):
     flow = tellers.flow(wire, tag, seconds=0.3)
     leg = await flow.running()
-    server.admin.config_set("maxmemory", 1)
-    try:
-        first = await leg
-    finally:
-        server.admin.config_set("maxmemory", 0)
-    assert ((await flow.answer(on=tellers.a)).text, first.reason, flow.effects) == (first.text, None, [3])
+    with full(server):
+        flow.reply = await leg
+    return flow
 
 
-async def test_emptied_it_revives_no_token(tellers, server, wire, tag):
-    flow = tellers.flow(wire, tag)
-    await flow.start()
+async def test_down_during_the_last_write_the_reply_goes_out(ended_while_full):
+    assert (ended_while_full.reply.reason, ended_while_full.effects) == (None, [3])
+
+
+async def test_down_during_the_last_write_the_reply_is_recorded_later(ended_while_full, tellers):
+    flow = ended_while_full
+    assert ((await flow.answer(on=tellers.a)).text, flow.effects) == (flow.reply.text, [3])
+
+
+async def test_full_it_refuses_new_flows(tellers, server, wire, tag):
+    with full(server):
+        assert (await tellers.flow(wire, tag).start()).reason == "store_unavailable"
+
+
+async def test_full_it_still_replays(tellers, server, wire, tag):
+    await (flow := tellers.flow(wire, tag)).start()
     await flow.answer()
-    server.admin.flushall()
-    assert ((await flow.answer()).reason, flow.effects) == ("invalid_request_state", [3])
+    with full(server):
+        assert (await flow.answer()).replayed
 
 
-async def test_restarted_from_a_snapshot_it_runs_no_spent_token_again(tellers, server, wire, tag):
-    ended, *flows = [tellers.flow(wire, f"{tag}{n}", idempotency_key=f"{tag}{n}" * (n % 2)) for n in range(21)]
-    await asyncio.gather(*(flow.start() for flow in [ended, *flows]))
-    before = await ended.answer()
-    server.admin.save()
-    await asyncio.gather(*(flow.answer() for flow in flows))
-    server.kill()
-    server.start().ready()
-    await until(server.admin.ping)
-    assert {(await flow.answer()).reason for flow in flows} == {"outcome_unknown"}
-    assert (await flows[0].start()).reason == "outcome_unknown"
-    assert [flow.effects for flow in flows] == [[3]] * 20
-    assert (await ended.answer()).text == before.text
+async def test_full_it_lets_open_flows_finish(tellers, server, wire, tag):
+    await (flow := tellers.flow(wire, tag)).start()
+    with full(server):
+        assert (await flow.answer()).reason is None
+    assert ((await flow.answer()).replayed, flow.effects) == (True, [3])
 
 
-async def test_full_it_refuses_new_flows_and_lets_open_ones_finish(tellers, server, wire, tag):
-    ended, waiting = tellers.flow(wire, tag), tellers.flow(wire, f"{tag}w")
-    await asyncio.gather(ended.start(), waiting.start())
-    await ended.answer()
-    server.admin.config_set("maxmemory", 1)
-    try:
-        assert (await ended.answer()).replayed
-        assert [(await ended.start()).reason, (await waiting.answer()).reason] == ["store_unavailable", None]
-    finally:
-        server.admin.config_set("maxmemory", 0)
-    assert ((await waiting.answer()).replayed, waiting.effects) == (True, [3])
-
-
-async def test_set_to_evict_it_runs_no_keyed_flow_and_the_log_names_the_fix(tellers, server, wire, tag):
-    flow = tellers.flow(wire, tag, ask=False, idempotency_key=tag)
+@pytest.fixture
+def evicting(server):
     server.admin.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-lru")
-    try:
-        assert ((await flow.start()).reason, flow.effects) == ("store_unavailable", [])
-    finally:
-        server.admin.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
+    yield
+    server.admin.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
+
+
+async def test_set_to_evict_it_runs_no_keyed_flow(tellers, evicting, wire, tag):
+    flow = tellers.flow(wire, tag, ask=False, idempotency_key=tag)
+    assert ((await flow.start()).reason, flow.effects) == ("store_unavailable", [])
+
+
+async def test_set_to_evict_the_log_names_the_fix(tellers, evicting, wire, tag):
+    await tellers.flow(wire, tag, ask=False, idempotency_key=tag).start()
     assert "noeviction" in tellers.a.output()

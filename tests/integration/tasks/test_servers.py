@@ -2,76 +2,18 @@
 
 import asyncio
 import json
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from examples.rig import processes
-from examples.rig.wire import ALL_CAPABILITIES, Reply, accept, request
+from examples.rig.wire import Reply, request
 from tests.integration.adapters.test_conformance import conformance
-from tests.programs import node, python_with
-from tests.tellers import Tellers, until
+from tests.integration.tasks.shippers import RULES, TASKS, Job, Shippers
+from tests.programs import node
+from tests.tellers import until
 from tests.unit.gate.calls import NO, YES
-
-TASKS = ALL_CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}}
-RULES = ("--guard", "tests.servers.shipping_rules:guard")
-
-
-class Shippers(Tellers):
-    def __enter__(self):
-        if self.kind == "typescript":
-            self.upstream = self.enter_context(processes.Process(node(), "tests/js/shipper.ts", "{port}", env=self.env))
-        self.a, self.b = (worker.ready() for worker in [self.worker(), self.worker()])
-        return self
-
-    def worker(self, **env):
-        if self.kind == "typescript":
-            return self.enter_context(
-                processes.python("mrtr_state", "proxy", self.upstream.ready().url, *RULES, env=self.env)
-            )
-        env = self.env | {"SHIPPER_QUEUE": self._options["queue"]} | env
-        return self.enter_context(processes.python("tests.servers.shipper", env=env, exe=python_with("tasks")))
-
-    def own_client(self, tool, arguments, answers):
-        command = [python_with("tasks"), "tests/servers/tasks_client.py", self.a.url]
-        if self.kind == "typescript":
-            command = [node(), "tests/js/tasks_client.ts", f"{self.a.url},{self.b.url}"]
-        return json.loads(
-            subprocess.check_output(
-                [*command, tool, json.dumps(arguments), json.dumps(answers)], cwd=processes.ROOT, timeout=60
-            )
-        )
-
-
-class Job:
-    def __init__(self, shippers, wire, tag, tool="ship", **arguments):
-        self.shippers, self.wire, self.tool, self.arguments = shippers, wire, tool, {"tag": tag, **arguments}
-
-    async def call(self, *sent, capabilities=TASKS):
-        reply = await self.wire.call(self.shippers.a.url, self.tool, self.arguments, *sent, capabilities=capabilities)
-        self.id = reply.result.get("taskId") or getattr(self, "id", None)
-        return reply
-
-    async def send(self, method, answers=None, on=None, **options):
-        url, params = (on or self.shippers.b).url, {"taskId": options.pop("id", self.id)}
-        return await self.wire.send(url, f"tasks/{method}", params, None, answers, capabilities=TASKS, **options)
-
-    async def settled(self):
-        while (task := await self.send("get")).result["status"] == "working":
-            await asyncio.sleep(0.02)
-        return task
-
-    async def answer(self, count):
-        (key,) = (await self.settled()).questions
-        assert "error" not in await self.send(
-            "update", {key: count if isinstance(count, dict) else accept(count=count)}
-        )
-
-    @property
-    def effects(self):
-        return self.shippers.effects(self.arguments["tag"])
 
 
 @pytest.fixture(scope="module", params=["fastmcp", "typescript"])
@@ -88,54 +30,36 @@ def test_the_frameworks_own_client_is_asked_again_with_the_reason(shippers, tag,
 
 
 @pytest.mark.parametrize("answers", [(7, 9, 7), (9, 7, 9)])
-async def test_the_schema_and_the_check_share_three_tries(shippers, wire, tag, answers):
+async def test_a_task_has_three_tries_whichever_rule_an_answer_breaks(shippers, wire, tag, answers):
     await (job := Job(shippers, wire, tag)).call()
     for count in answers:
         await job.answer(count)
     assert (Reply((await job.settled()).result).reason, job.effects) == ("invalid_answer", [])
 
 
-@pytest.mark.parametrize("bad", [accept(count="3"), accept(count=True), accept(count=99), accept(), {"action": "yes"}])
-async def test_an_invalid_answer_never_reaches_the_effect(shippers, wire, tag, bad):
-    await (job := Job(shippers, wire, tag)).call()
-    await job.answer(bad)
-    await job.answer(3)
-    assert ((await job.settled()).result["status"], job.effects) == ("completed", [3])
-
-
-async def test_a_stranger_gets_what_an_unknown_id_gets_and_authorize_runs(shippers, wire, tag):
-    await (job := Job(shippers, wire, tag)).call()
-    answers = dict.fromkeys((await job.settled()).questions, accept(count=3))
-    unknown = (await job.send("get", id="unknown"))["error"]
-    for method in ("get", "update", "cancel"):
-        assert (await job.send(method, answers, user="bob"))["error"] == unknown
-    open(f"{shippers.env['TELLER_EFFECTS']}.{tag}", "w").close()
-    assert ({(await job.send(method, answers)).reason for method in ("get", "update", "cancel")}, unknown["code"]) == (
-        {"forbidden"},
-        -32602,
-    )
-    assert job.effects == []
-
-
-async def test_of_many_answers_on_two_workers_one_wins(shippers, wire, tag):
-    await (job := Job(shippers, wire, tag)).call()
-    (key,) = (await job.settled()).questions
-    await asyncio.gather(
-        *(job.send("update", {key: accept(count=n % 6)}, on) for n, on in enumerate([shippers.a, shippers.b] * 6))
-    )
-    assert (await job.settled()).result["result"]["content"][0]["text"].startswith(f"shipped {job.effects[0]}")
-    assert len(job.effects) == 1
-
-
-async def test_a_keyed_retry_gets_the_task_as_it_is_and_then_its_result(shippers, wire, tag):
-    first = await (job := Job(shippers, wire, tag, idempotency_key=tag)).call()
+@pytest.fixture
+async def keyed(shippers, wire, tag):
+    """Its question is open."""
+    await (job := Job(shippers, wire, tag, idempotency_key=tag)).call()
     await job.settled()
-    again = (await job.call()).result
-    assert (again["resultType"], again["taskId"], again["status"]) == ("task", first.result["taskId"], "input_required")
-    assert (await job.call(capabilities={}))["error"]["code"] == -32021
-    await job.answer(3)
-    text = (await job.settled()).result["result"]["content"][0]["text"]
-    assert ([(await job.call(capabilities=each)).text for each in (TASKS, {})], job.effects) == ([text] * 2, [3])
+    return job
+
+
+async def test_a_keyed_retry_gets_the_task_as_it_is(keyed):
+    id, again = keyed.id, (await keyed.call()).result
+    assert (again["resultType"], again["taskId"], again["status"]) == ("task", id, "input_required")
+
+
+async def test_a_keyed_retry_of_an_open_task_needs_the_extension(keyed):
+    assert (await keyed.call(capabilities={}))["error"]["code"] == -32021
+
+
+async def test_a_keyed_retry_of_a_finished_task_gets_its_result(keyed):
+    for each in (TASKS, {}):  # Retries while it is open change nothing.
+        await keyed.call(capabilities=each)
+    await keyed.answer(3)
+    text = (await keyed.settled()).result["result"]["content"][0]["text"]
+    assert ([(await keyed.call(capabilities=each)).text for each in (TASKS, {})], keyed.effects) == ([text] * 2, [3])
 
 
 async def test_a_keyed_retry_of_a_cancelled_task_makes_no_other(shippers, wire, tag):
@@ -154,25 +78,21 @@ async def test_the_gate_stands_before_a_task(shippers, wire, tag):
     assert ((await job.settled()).result["status"], job.effects) == ("completed", [0])
 
 
-@pytest.fixture
-def fastmcp(tmp_path, redis_url):
-    with Shippers(tmp_path, redis_url, "fastmcp", queue=f"{redis_url}/2") as shippers:
+@pytest.fixture(scope="module")
+def fastmcp(tmp_path_factory, redis_url):
+    with Shippers(tmp_path_factory.mktemp("tasks"), redis_url, "fastmcp", queue=f"{redis_url}/2") as shippers:
         yield shippers
 
 
-def test_an_interactive_handler_works_in_a_task_and_so_does_the_queues_retry(fastmcp):
-    assert ("shipped 3" in fastmcp.own_client("straight", {"tag": "yes"}, [True])["text"], fastmcp.effects("yes")) == (
-        True,
-        [1, 2, 3],
-    )
-    assert ("declined" in fastmcp.own_client("straight", {"tag": "no"}, [False])["text"], fastmcp.effects("no")) == (
-        True,
-        [1],
-    )
-    assert (fastmcp.own_client("flaky", {"tag": "flaky"}, [])["text"], fastmcp.effects("flaky")) == (
-        "third time",
-        [1, 2, 2, 2],
-    )
+@pytest.mark.parametrize(("answer", "text", "effects"), [(True, "shipped 3", [1, 2, 3]), (False, "declined", [1])])
+def test_an_interactive_handler_works_in_a_task(fastmcp, tag, answer, text, effects):
+    report = fastmcp.own_client("straight", {"tag": tag}, [answer])
+    assert (text in report["text"], fastmcp.effects(tag)) == (True, effects)
+
+
+def test_the_queues_retry_runs_only_the_step_that_failed(fastmcp, tag):
+    report = fastmcp.own_client("flaky", {"tag": tag}, [])
+    assert (report["text"], fastmcp.effects(tag)) == ("third time", [1, 2, 2, 2])
 
 
 def test_a_transformed_tool_of_a_mounted_server_is_guarded_once(fastmcp):

@@ -1,0 +1,14 @@
+"""The shipper with no `protect`, behind the ASGI middleware."""
+
+import uvicorn
+
+from examples.rig.serving import port
+from mrtr_state import Guard
+from mrtr_state.adapters.asgi import GuardMiddleware
+from tests.servers.shipper import server
+from tests.servers.shipping_rules import allowed
+
+if __name__ == "__main__":
+    # With no `check`: from outside, a question has FastMCP's key, and not the tool's.
+    guard = Guard.from_env(audience="teller", authorize=allowed)
+    uvicorn.run(GuardMiddleware(server.http_app(), guard, principal_header="x-user"), port=port(), log_level="warning")

@@ -1,0 +1,38 @@
+"""The teller's `@interactive` tool. Its steps have the effects 1 to 4, and the first try hangs in the step `hang`."""
+
+import asyncio
+import os
+import time
+
+from mrtr_state import Flow, interactive
+
+
+def note(tag: str, number: int) -> bool:
+    """Whether this is the first time."""
+    with open(os.environ["TELLER_EFFECTS"], "a+") as effects:
+        effects.write(f"{tag} {number}\n")
+        effects.seek(0)
+        return effects.readlines().count(f"{tag} {number}\n") == 1
+
+
+async def act(tag: str, number: int, hang: int) -> None:
+    if note(tag, number) and number == hang:
+        await asyncio.sleep(600)
+
+
+def write_entry(connection, tag: str, hang: int) -> None:
+    connection.exec_driver_sql("INSERT INTO entries VALUES (1)")
+    if note(tag, 2) and hang == 2:
+        time.sleep(600)
+
+
+@interactive(resume=True)
+async def refund(flow: Flow, tag: str, hang: int, idempotency_key: str) -> str:
+    import sqlalchemy
+
+    books = sqlalchemy.create_engine(f"sqlite:///{os.environ['TELLER_EFFECTS']}.{tag}.db")
+    await flow.step("hold", act, tag, 1, hang)
+    await flow.transact("books", books, write_entry, tag, hang)
+    await flow.ensure("pay", act, tag, 3, hang)
+    await flow.step("mail", act, tag, 4, hang)
+    return "Refunded."
