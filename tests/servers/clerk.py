@@ -1,4 +1,4 @@
-"""An `@interactive` server that the last release can run too. Each effect is a line in `TELLER_EFFECTS`."""
+"""An `@interactive` server that each earlier release can run too. Each effect is a line in `TELLER_EFFECTS`."""
 
 import asyncio
 import os
@@ -32,7 +32,14 @@ async def shred(tag: str) -> int:
     return await note(tag, 0)
 
 
+@server.tool()
+async def mail(tag: str) -> str:
+    return f"sent {await note(tag, 0)}, {os.urandom(4).hex()}"
+
+
 def policy(call):
+    if call.name == "mail":
+        return Policy(repeat_window=60)
     if call.name == "shred" and hasattr(Policy, "confirm"):
         return Policy(confirm=True, relay=True)
     return Policy(rerun_after_crash=str(call.arguments.get("tag")).startswith("rerun"))

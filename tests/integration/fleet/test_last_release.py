@@ -1,4 +1,4 @@
-"""A deploy: a worker of the last release and one of this checkout, on one store."""
+"""A deploy: a worker of an earlier release and one of this checkout, on one store."""
 
 import asyncio
 import os
@@ -11,15 +11,22 @@ import pytest
 from examples.rig import processes
 from examples.rig.wire import accept
 from tests.desk import unmarked
-from tests.programs import python_with
+from tests.programs import LAST_RELEASE, python_with
 from tests.tellers import Tellers, until
 
+FIRST_RELEASE = "release"  # 75db2dc, which has no gate, no checkpoints and no PostgreSQL
+LAST = [f"{LAST_RELEASE}-{store}" for store in ("sqlite", "redis", "postgres")]
+FIRST = [f"{FIRST_RELEASE}-{store}" for store in ("sqlite", "redis")]
+NO = {"confirm": accept(confirm=False)}
+with_a_gate = pytest.mark.parametrize("fleet", LAST, indirect=True, scope="module")
 
-@pytest.fixture(scope="module", params=["sqlite", "redis"])
+
+@pytest.fixture(scope="module", params=LAST + FIRST)
 def fleet(request, tmp_path_factory, backend):
-    folder = tmp_path_factory.mktemp("deploy")
-    store = f"sqlite:///{folder}/state.db" if request.param == "sqlite" else request.getfixturevalue("redis_url")
-    fleet, pythons = Tellers(folder, store), {"old": python_with("release"), "new": sys.executable}
+    folder, (release, kind) = tmp_path_factory.mktemp("deploy"), request.param.split("-")
+    store = f"sqlite:///{folder}/state.db" if kind == "sqlite" else request.getfixturevalue(f"{kind}_url")
+    fleet, pythons = Tellers(folder, store), {"old": python_with(release), "new": sys.executable}
+    fleet.release = release
     env = fleet.env | {"CLERK_BACKEND": backend}
     try:
         fleet.by_age = {
@@ -40,9 +47,10 @@ def yes(key):
     return {key: accept(**{key: True})}
 
 
-def test_the_old_worker_does_not_run_this_checkout():
-    code = "import mrtr_state.leg as leg; print(leg.__file__)"
-    assert b".tools/release" in subprocess.check_output([python_with("release"), "-c", code], cwd=processes.ROOT)
+@pytest.mark.parametrize("release", [FIRST_RELEASE, LAST_RELEASE])
+def test_the_old_worker_does_not_run_this_checkout(release):
+    command = [python_with(release), "-c", "import mrtr_state; print(mrtr_state.__file__)"]
+    assert f".tools/{release}/" in subprocess.check_output(command, cwd=processes.ROOT, text=True)
 
 
 @pytest.mark.parametrize("keyed", [False, True])
@@ -80,12 +88,54 @@ async def test_a_no_to_the_gate_runs_nothing_on_the_old_worker(fleet, wire, tag,
     token = (await wire.call(new, "shred", {"tag": tag})).token
     if asked_again:
         token = (await wire.call(old, "shred", {"tag": tag}, token, {})).token or token
-    no = {"confirm": accept(confirm=False)}
-    assert "error" in await wire.call(old, "shred", {"tag": tag}, token, no)
-    assert ((await wire.call(new, "shred", {"tag": tag}, token, no)).reason, fleet.effects(tag)) == ("declined", [])
+    reply = await wire.call(old, "shred", {"tag": tag}, token, NO)
+    assert "error" in reply if fleet.release == FIRST_RELEASE else reply.reason == "declined"
+    assert ((await wire.call(new, "shred", {"tag": tag}, token, NO)).reason, fleet.effects(tag)) == ("declined", [])
 
 
-async def test_the_old_worker_refuses_a_step_in_doubt_that_the_new_one_can_settle(fleet, wire, tag):
+@with_a_gate
+async def test_a_yes_to_the_others_gate_runs_the_tool_once(fleet, pair, wire, tag):
+    one, other = pair
+    await (flow := fleet.flow(wire, tag, "shred")).start(on=one)
+    replies = [await flow.answer(yes("confirm"), on=worker) for worker in (other, one)]
+    assert ([(each.reason, each.replayed) for each in replies], flow.effects) == ([(None, False), (None, True)], [0])
+
+
+@with_a_gate
+async def test_a_code_from_the_others_gate_runs_the_tool_once(fleet, pair, wire, tag):
+    one, other = pair
+    asked = await (flow := fleet.flow(wire, tag, "shred")).start(on=one, capabilities={})
+    flow.arguments["confirmation_code"] = asked.result["_meta"]["mrtr-state/confirmation-code"]
+    reasons = [(await flow.start(on=worker, capabilities={})).reason for worker in (other, one)]
+    assert (reasons, flow.effects) == ([None, "repeated"], [0])
+
+
+@with_a_gate
+async def test_a_repeat_window_opened_on_either_holds_on_the_other(fleet, pair, wire, tag):
+    one, other = pair
+    first = await (flow := fleet.flow(wire, tag, "mail")).start(on=one)
+    assert "already ran" in (await flow.start(on=other)).questions["confirm"]["params"]["message"]
+    refused = await flow.answer(NO, on=other)
+    assert (refused.reason, first.text in str(refused), flow.effects) == ("repeated", True, [0])
+
+
+@with_a_gate
+async def test_a_yes_to_the_others_repeat_question_runs_it_once_more(fleet, pair, wire, tag):
+    one, other = pair
+    await (flow := fleet.flow(wire, tag, "mail")).start(on=one)
+    await flow.start(on=other)
+    replies = [await flow.answer(yes("confirm"), on=worker) for worker in (one, other)]
+    assert ([reply.replayed for reply in replies], flow.effects) == ([False, True], [0, 0])
+
+
+@with_a_gate
+async def test_identical_calls_on_both_at_once_have_one_effect(fleet, wire, tag):
+    flow, workers = fleet.flow(wire, tag, "mail"), [worker.ready() for worker in fleet.by_age.values()]
+    replies = await asyncio.gather(*(flow.start(on=worker) for worker in workers * 5))
+    assert (flow.effects, sum("confirm" in reply.questions for reply in replies)) == ([0], 9)
+
+
+async def test_a_settled_step_goes_on_only_on_a_worker_that_knows_checkpoints(fleet, wire, tag):
     old, new = (fleet.by_age[age].ready() for age in ("old", "new"))
     flow = fleet.flow(wire, tag, idempotency_key=tag, seconds=30)
     await flow.start(on=old)
@@ -98,8 +148,8 @@ async def test_the_old_worker_refuses_a_step_in_doubt_that_the_new_one_can_settl
     settle = [sys.executable, "-m", "mrtr_state", "settle", record, "book", "--ran", "2", "--rerun-handler"]
     subprocess.run(settle, env=os.environ | fleet.env, check=True)
     replies = [await flow.start(on=worker) for worker in (old, new, old)]
-    assert ([reply.reason for reply in replies], replies[2].replayed, flow.effects) == (
-        ["outcome_unknown", None, None],
-        True,
-        [1, 2],
-    )
+    if fleet.release == FIRST_RELEASE:
+        expected = [("outcome_unknown", False), (None, False), (None, True)]
+    else:
+        expected = [(None, False), (None, True), (None, True)]
+    assert ([(reply.reason, reply.replayed) for reply in replies], flow.effects) == (expected, [1, 2])
