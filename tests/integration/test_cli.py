@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,12 +26,26 @@ def run(*argv):
     return 0
 
 
-def test_keygen_version_and_help(capsys):
-    assert [run("keygen"), run("keygen"), run("--version"), run("--help"), run()] == [0, 0, 0, 0, 2]
-    one, two, version, *help = capsys.readouterr().out.splitlines()
+def test_keygen_prints_a_new_key_each_time(capsys):
+    assert [run("keygen"), run("keygen")] == [0, 0]
+    one, two = capsys.readouterr().out.splitlines()
     assert Sealer([one, two]) and one != two
-    assert version == f"mrtr-state {importlib.metadata.version('mrtr-state')}"
-    assert {"keygen", "free", "proxy"} <= set(" ".join(help).split())
+
+
+def test_version_is_the_packages(capsys):
+    assert (run("--version"), capsys.readouterr().out) == (
+        0,
+        f"mrtr-state {importlib.metadata.version('mrtr-state')}\n",
+    )
+
+
+def test_help_names_the_commands(capsys):
+    assert run("--help") == 0
+    assert {"keygen", "free", "proxy"} <= set(capsys.readouterr().out.split())
+
+
+def test_no_command_is_a_usage_error():
+    assert run() == 2
 
 
 @pytest.mark.parametrize(
@@ -81,11 +96,18 @@ async def test_free_leaves_a_running_leg_alone(monkeypatch, tmp_path):
     assert "cannot be reached" in await free(record)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
-async def test_list_show_and_settle(kind, request, monkeypatch, tmp_path, capsys, tag):
+@pytest.fixture
+def command(capsys):
     async def command(*argv):
         return await asyncio.to_thread(run, *argv) or capsys.readouterr().out
 
+    return command
+
+
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
+async def stuck(request, monkeypatch, tmp_path, tag):
+    """A store with a repeat window, an ended flow, and the `record` of one that died in its step "pay"."""
+    kind = request.param
     store = f"sqlite:///{tmp_path}/state.db" if kind == "sqlite" else request.getfixturevalue(f"{kind}_url")
     monkeypatch.setenv("MRTR_STATE_KEYS", os.urandom(32).hex())
     monkeypatch.setenv("MRTR_STATE_STORE", store + f"?prefix={tag}[*]" * (kind == "redis"))
@@ -109,19 +131,47 @@ async def test_list_show_and_settle(kind, request, monkeypatch, tmp_path, capsys
     call = Call("tools/call", "refund", {"idempotency_key": "SECRET"}, principal="ann\x1b[2J")
     record = re.search("[0-9a-f]{64}", Reply(await guard.handle(call, handler)).text)[0]
     await guard.handle(Call("tools/call", "look", {}), handler)
-    for key in range(450):
-        await guard.once(key, hold)
+    await guard.once(0, hold)
+    yield SimpleNamespace(record=record, guard=guard, runs=runs, retry=lambda: guard.handle(call, handler))
+    await guard.aclose()
+
+
+async def test_list_goes_through_every_page_of_flows(stuck, command):
+    for key in range(1, 450):
+        await stuck.guard.once(key, lambda: "SECRET")
     listed = [json.loads(line) for line in (await command("list", "--json")).splitlines()]
     assert Counter(each["phase"] for each in listed if each["phase"] != "unreadable") == {"ended": 450, "dead": 1}
+
+
+async def test_list_stuck_has_one_escaped_line_for_the_dead_flow(stuck, command):
     (line,) = (line for line in (await command("list", "--stuck")).splitlines() if "unreadable" not in line)
-    assert line.startswith(record) and line.endswith(r'refund  "ann\u001b[2J"  pay: in doubt')
-    assert "hold: finished" in (shown := await command("show", record)) and "SECRET" not in shown + str(listed)
-    assert ("no such" in await command("show", "0" * 64), "settle" in await command("free", record)) == (True, True)
-    assert "takes JSON" in await command("settle", record, "pay", "--ran", "paid")
-    assert "Settled" in await command("settle", record, "pay", "--ran", ' "paid" ')
-    assert json.loads(await command("show", record, "--json"))["phase"] == "settled"
-    assert (Reply(await guard.handle(call, handler)).text, runs) == ("paid", ["pay"])
-    await guard.aclose()
+    assert line.startswith(stuck.record) and line.endswith(r'refund  "ann\u001b[2J"  pay: in doubt')
+
+
+async def test_show_says_how_far_a_flow_got(stuck, command):
+    assert "hold: finished" in await command("show", stuck.record)
+
+
+async def test_show_says_when_there_is_no_such_record(stuck, command):
+    assert "no such" in await command("show", "0" * 64)
+
+
+async def test_no_command_prints_a_key_or_a_result(stuck, command):
+    assert "SECRET" not in await command("show", stuck.record) + await command("list", "--json")
+
+
+async def test_free_points_to_settle_for_a_step_in_doubt(stuck, command):
+    assert "settle" in await command("free", stuck.record)
+
+
+async def test_settle_takes_only_json(stuck, command):
+    assert "takes JSON" in await command("settle", stuck.record, "pay", "--ran", "paid")
+
+
+async def test_settle_lets_a_retry_go_on_with_the_result(stuck, command):
+    assert "Settled" in await command("settle", stuck.record, "pay", "--ran", ' "paid" ')
+    assert json.loads(await command("show", stuck.record, "--json"))["phase"] == "settled"
+    assert (Reply(await stuck.retry()).text, stuck.runs) == ("paid", ["pay"])
 
 
 async def test_a_store_with_three_methods_cannot_be_listed(desk):

@@ -33,16 +33,26 @@ def test_configuration_fails_at_start(options, fix):
         GuardMiddleware(None, **{"guard": Guard(audience="desk")} | options)
 
 
-@pytest.mark.parametrize(("path", "status"), [("/mcp", 200), (" MCP/ ", 200), ("/elsewhere", 404)])
-async def test_a_wrong_path_does_not_leave_the_endpoint_open_and_a_wrong_policy_is_reported(path, status, caplog):
+async def act_behind(path):
+    """The response to a call at /mcp, from a middleware at `path` that has a policy for a misspelled tool."""
     app = low_level().streamable_http_app()
     guard = Guard(audience="desk", principal=lambda call: "ann", policies={"atc": Policy()})
     transport = httpx2.ASGITransport(GuardMiddleware(app, guard, path=path))
     body, headers = request("tools/call", {"name": "act", "arguments": {"tag": "x"}}, None)
     async with app.router.lifespan_context(app), httpx2.AsyncClient(transport=transport) as http:
-        response = await http.post("http://127.0.0.1:1/mcp", json=body, headers=headers)
+        return await http.post("http://127.0.0.1:1/mcp", json=body, headers=headers)
+
+
+@pytest.mark.parametrize(("path", "status"), [("/mcp", 200), (" MCP/ ", 200), ("/elsewhere", 404)])
+async def test_a_wrong_path_does_not_leave_the_endpoint_open(path, status):
+    response = await act_behind(path)
     assert (response.status_code, "plain x" in response.text) == (status, False)
-    assert ("'atc' applies to nothing" in caplog.text) is (status == 200)
+
+
+@pytest.mark.parametrize(("path", "reported"), [("/mcp", True), (" MCP/ ", True), ("/elsewhere", False)])
+async def test_a_policy_for_no_tool_is_reported_at_the_first_guarded_call(path, reported, caplog):
+    await act_behind(path)
+    assert ("'atc' applies to nothing" in caplog.text) is reported
 
 
 @given(
@@ -51,7 +61,7 @@ async def test_a_wrong_path_does_not_leave_the_endpoint_open_and_a_wrong_policy_
     st.integers(1, 9),
     st.sampled_from([b"", b"\xef\xbb\xbf"]),
 )
-def test_events_come_back_whatever_the_line_ends_and_the_chunks(datas, line_end, size, mark):
+def test_events_come_back_however_the_stream_is_framed(datas, line_end, size, mark):
     text = mark + b"".join(event(data).removeprefix(b"event: message\n") for data in datas).replace(b"\n", line_end)
     reader = EventReader()
     assert [data for at in range(0, len(text), size) for data in reader.feed(text[at : at + size])] == datas

@@ -29,9 +29,10 @@ async def test_protecting_the_root_covers_mounted_servers():
     assert (replies[1].meta[REPLAYED], effects) == (True, ["cinder"])
 
 
-@pytest.mark.parametrize("where", ["tool", "mounted tool", "middleware", "mounted middleware"])
-async def test_a_revoked_caller_gets_no_replay_and_a_denial_is_not_replayed(where):
-    allowed, effects = [False], []
+@pytest.fixture(params=["tool", "mounted tool", "middleware", "mounted middleware"])
+def pay_while(request):
+    """Sends one keyed call for each state of the caller's permission. Returns their reasons, and the effects."""
+    where, allowed, effects = request.param, [False], []
 
     def check(context):
         return allowed[0]
@@ -45,12 +46,23 @@ async def test_a_revoked_caller_gets_no_replay_and_a_denial_is_not_replayed(wher
         effects.append("pay")
         return "secret receipt"
 
+    async def pay_while(*permissions):
+        async with Client(server._mcp_server) as client:
+            reasons = []
+            for allowed[0] in permissions:
+                reasons.append((await client.call_tool("pay", {"idempotency_key": "k"})).meta.get(REASON))
+        return reasons, effects
+
     protect(server)
-    async with Client(server._mcp_server) as client:
-        reasons = []
-        for allowed[0] in (False, True, False, True):
-            reasons.append((await client.call_tool("pay", {"idempotency_key": "k"})).meta.get(REASON))
-    assert (reasons, effects) == (["forbidden", None, "forbidden", None], ["pay"])
+    return pay_while
+
+
+async def test_a_denial_is_not_replayed(pay_while):
+    assert await pay_while(False, True) == (["forbidden", None], ["pay"])
+
+
+async def test_a_caller_gets_no_replay_while_revoked(pay_while):
+    assert await pay_while(True, False, True) == ([None, "forbidden", None], ["pay"])
 
 
 async def test_a_token_is_bound_to_the_tools_version():
@@ -90,9 +102,12 @@ async def test_a_hashed_alias_does_not_escape_the_tools_policy():
     assert effects == ["pay"]
 
 
-def test_a_random_name_is_no_audience_and_a_missing_hook_fails_at_start(tmp_path):
+def test_a_random_name_is_no_audience(tmp_path):
     with pytest.raises(ValueError, match="Give the server a name"):
         protect(FastMCP(), Guard(keys=KEY, store=f"sqlite:///{tmp_path}/state.db"))
+
+
+def test_a_missing_hook_fails_at_start():
     server = FastMCP("desk")
     server._mcp_server = None
     with pytest.raises(RuntimeError, match="has no"):

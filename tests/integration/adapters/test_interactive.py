@@ -56,27 +56,43 @@ def url():
         yield server.ready().url
 
 
-async def test_a_bad_answer_is_asked_again_and_each_round_starts_from_the_arguments(connect, effects, mode):
+async def test_a_bad_answer_is_asked_again(connect, effects, mode):
     async with connect(user := User(ATLANTIS, CINDER)) as client:
-        assert (await client.call_tool("book", {"tags": []})).content[0].text == "Booking 1: cinder, 1 tags."
+        await client.call_tool("book", {"tags": []})
         assert client.protocol_version == VERSIONS[mode]
     assert ("Please answer again" in user.asked[1], effects) == (True, ["cinder"])
 
 
+async def test_each_round_starts_from_the_arguments(connect):
+    async with connect(User(ATLANTIS, CINDER)) as client:
+        assert (await client.call_tool("book", {"tags": []})).content[0].text == "Booking 1: cinder, 1 tags."
+
+
 @pytest.mark.parametrize(("answers", "reason"), [([None], "declined"), ([ATLANTIS] * 3, "invalid_answer")])
-async def test_a_flow_without_an_answer_ends_in_a_reason_and_frees_its_key(connect, effects, answers, reason, caplog):
-    arguments = {"tags": [], "idempotency_key": "k"}
+async def test_a_flow_without_an_answer_ends_in_a_reason(connect, effects, answers, reason, caplog):
+    async with connect(User(*answers)) as client:
+        ended = await client.call_tool("book", {"tags": [], "idempotency_key": "k"})
+    assert (ended.is_error, ended.meta[REASON], effects) == (True, reason, [])
+    assert not [record for record in caplog.records if record.exc_info]
+
+
+@pytest.mark.parametrize("answers", [[None], [ATLANTIS] * 3])
+async def test_a_flow_without_an_answer_frees_its_key(connect, effects, answers, caplog):
     async with connect(User(*answers, CINDER)) as client:
-        ended = await client.call_tool("book", arguments)
-        assert (ended.is_error, ended.meta[REASON], effects) == (True, reason, [])
-        first, again = [await client.call_tool("book", arguments) for _ in range(2)]
+        _, first, again = [await client.call_tool("book", {"tags": [], "idempotency_key": "k"}) for _ in range(3)]
     assert (first.structured_content, effects) == (again.structured_content, ["cinder"])
     assert not [record for record in caplog.records if record.exc_info]
 
 
-async def test_a_client_that_cannot_be_asked_gets_the_options_and_calls_again(connect, effects):
+async def test_a_client_that_cannot_be_asked_gets_the_options(connect, effects):
     async with connect() as client:
         assert "basalt, cinder" in (await client.call_tool("book", {"tags": []})).content[0].text
+    assert effects == []
+
+
+async def test_a_client_that_cannot_be_asked_calls_again_with_its_choice(connect, effects):
+    async with connect() as client:
+        await client.call_tool("book", {"tags": []})
         await client.call_tool("book", {"tags": [], "room": "cinder"})
     assert effects == ["cinder"]
 
@@ -93,7 +109,7 @@ async def test_a_permission_revoked_while_the_user_thinks_stops_the_flow(connect
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-async def test_links_roots_and_sampling(connect):
+async def test_a_question_that_is_no_form_gets_its_answer(connect):
     async def opened(context, params):
         return ElicitResult(action="accept" if params.url == "https://bank.example.com/1" else "decline")
 
@@ -107,10 +123,18 @@ async def test_links_roots_and_sampling(connect):
         assert (await client.call_tool("everything", {})).structured_content == {"result": ["file:///a", "Hello"]}
 
 
-async def test_prompts_and_resource_templates(connect):
-    async with connect(User({"word": "Hi"}, CINDER, None, None)) as client:
+async def test_a_prompt_can_ask(connect):
+    async with connect(User({"word": "Hi"})) as client:
         assert (await client.get_prompt("greet", {"name": "Ann"})).messages[0].content.text == "Hi Ann"
+
+
+async def test_a_resource_template_can_ask(connect):
+    async with connect(User(CINDER)) as client:
         assert (await client.read_resource("room://2")).contents[0].text == "cinder on 2"
+
+
+async def test_a_decline_outside_tools_is_an_error_with_a_reason(connect):
+    async with connect(User(None, None)) as client:
         for declined in (client.get_prompt("greet", {"name": "Ann"}), client.read_resource("room://3")):
             with pytest.raises(MCPError) as raised:
                 await declined
@@ -133,7 +157,7 @@ async def test_an_older_clients_error_counts_as_a_cancel(connect, effects):
 
 
 @pytest.mark.parametrize("mode", ["legacy"])
-async def test_cancelling_the_call_ends_the_wait_for_an_older_client_and_frees_the_key(connect, effects):
+async def test_cancelling_a_call_that_waits_for_an_older_client_frees_the_key(connect, effects):
     asked, arguments = asyncio.Event(), {"tags": [], "idempotency_key": "k"}
 
     async def away(params):
@@ -154,7 +178,7 @@ class Receipt(BaseModel):
 
 
 @pytest.mark.parametrize("returns", [str, Receipt, list[Receipt], dict[str, int], int | None, None])
-async def test_schemas_are_the_same_with_and_without_the_decorator(framework, returns):
+async def test_the_decorator_changes_no_schema(framework, returns):
     if framework is MCPServer:
         from mcp.server.mcpserver import Context
     else:

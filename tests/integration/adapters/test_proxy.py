@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from examples.rig import processes
 from examples.rig.processes import free_port
+from examples.rig.wire import Wire
 from tests.desk import KEY, asks, says
 from tests.integration.adapters.upstream import RAW, STATE, Caller, Upstream, event, reply, stream
 from tests.programs import program
@@ -91,10 +93,15 @@ AMBIGUOUS = {
 
 
 @pytest.mark.parametrize("name", AMBIGUOUS)
-async def test_an_ambiguous_request_never_reaches_the_upstream_and_spends_nothing(caller, upstream, name):
+async def test_an_ambiguous_request_never_reaches_the_upstream(caller, upstream, name):
     options, status = AMBIGUOUS[name]
     refused = await caller.answer(**options)
     assert (refused.status, bool(refused["error"]["message"]), upstream.calls) == (status, True, [])
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS)
+async def test_an_ambiguous_request_spends_nothing(caller, name):
+    await caller.answer(**AMBIGUOUS[name][0])
     assert (await caller.answer()).text == "Booked."
 
 
@@ -136,13 +143,16 @@ async def test_what_the_upstream_gets(caller, upstream):
     assert not {"x-hop", "te", "last-event-id"} & {name.lower() for name in seen.headers}
 
 
-async def test_the_upstream_gets_its_own_state_back_and_the_query_is_bound(caller, upstream):
-    assert (await caller.answer(query="?tenant=other")).reason == "invalid_request_state"
+async def test_a_token_is_bound_to_the_query(caller, upstream):
+    assert ((await caller.answer(query="?tenant=other")).reason, upstream.calls) == ("invalid_request_state", [])
+
+
+async def test_the_upstream_gets_its_own_state_back(caller, upstream):
     await caller.answer()
     assert json.loads(upstream.calls[0][RAW])["params"]["requestState"] == STATE
 
 
-async def test_only_the_endpoint_and_oauth_metadata_are_forwarded(wire, server, upstream):
+async def test_only_the_paths_that_mcp_needs_are_forwarded(wire, server, upstream):
     async def status(method, path, **options):
         async with wire.http.request(method, f"http://127.0.0.1:{server.port}{path}", **options) as response:
             return response.status
@@ -159,24 +169,44 @@ async def test_only_the_endpoint_and_oauth_metadata_are_forwarded(wire, server, 
     assert "last-event-id" not in upstream.requests[2].headers
 
 
-async def test_an_upstream_that_is_down_ran_nothing_and_the_token_still_works(caller, upstream, port):
+async def test_an_upstream_that_is_down_is_reported_as_having_run_nothing(caller, upstream, port):
     await upstream.stop()
     down = await caller.answer()
+    await upstream.start(port)
     assert (down.status, "Nothing ran" in down.text, type(down["id"])) == (502, True, int)
+
+
+async def test_an_upstream_that_is_down_spends_no_token(caller, upstream, port):
+    await upstream.stop()
+    await caller.answer()
     await upstream.start(port)
     assert ((await caller.answer()).text, len(upstream.calls)) == ("Booked.", 1)
 
 
-@pytest.mark.parametrize("status", [401, 403, 400, 307, 429])
-async def test_a_rejection_ran_nothing_and_keeps_its_challenge(caller, upstream, status):
+@pytest.fixture(params=[401, 403, 400, 307, 429])
+def status(request):
+    return request.param
+
+
+@pytest.fixture
+async def rejected(caller, upstream, status):
     async def reject(incoming, body):
         answer = {"error": {"code": -32020, "message": "Header mismatch"}} if status == 400 else {}
         return reply(body, answer, status=status, headers={"www-authenticate": "Bearer x", "location": "/elsewhere"})
 
     upstream.script.append(reject)
-    rejected = await caller.answer()
+    return await caller.answer()
+
+
+async def test_a_rejection_keeps_its_challenge(rejected, upstream, status):
     assert (rejected.status, rejected.headers["www-authenticate"], len(upstream.calls)) == (status, "Bearer x", 1)
+
+
+async def test_a_rejection_loses_its_location(rejected):
     assert "location" not in rejected.headers
+
+
+async def test_a_rejection_spends_no_token(rejected, caller):
     assert (await caller.answer()).text == "Booked."
 
 
@@ -212,17 +242,23 @@ async def test_a_slow_upstream_is_given_up_at_ttl(wire, upstream, port):
     assert len(upstream.calls) == 2
 
 
-async def test_a_failed_listing_runs_nothing_and_a_good_one_is_kept_for_each_user(wire, server, upstream, tag):
-    caller, keyed = Caller(wire, server.url), {"arguments": {"idempotency_key": tag}}
+async def test_a_failed_listing_runs_nothing(wire, server, upstream, tag):
     upstream.listings.append(web.Response(status=500))
-    assert ((await caller.answer(headers={"x-user": tag}, **keyed)).status, upstream.calls) == (502, [])
-    for user in (tag, tag, f"{tag}2"):
-        await caller.answer(headers={"x-user": user}, **keyed)
+    failed = await Caller(wire, server.url).answer(headers={"x-user": tag}, arguments={"idempotency_key": tag})
+    assert (failed.status, upstream.calls) == (502, [])
+
+
+async def test_only_a_good_listing_is_kept_for_each_user(wire, server, upstream, tag):
+    upstream.listings.append(web.Response(status=500))
+    for user in (tag, tag, tag, f"{tag}2"):
+        await Caller(wire, server.url).answer(headers={"x-user": user}, arguments={"idempotency_key": tag})
     listings = [each.headers["x-user"] for each in upstream.requests if each not in upstream.calls]
     assert listings == [tag, tag, f"{tag}2"]
 
 
-async def test_a_notification_passes_at_once_and_no_event_carries_an_id_or_unsealed_state(caller, upstream):
+@pytest.fixture
+async def streamed(caller, upstream):
+    """What the caller got while the upstream held its replies back, and what it got in all."""
     go_on = asyncio.Event()
 
     async def talk(incoming, body):
@@ -235,10 +271,17 @@ async def test_a_notification_passes_at_once_and_no_event_carries_an_id_or_unsea
 
     upstream.script.append(talk)
     async with caller.post() as response:
-        text = await response.content.readuntil(b"\n\n")
-        assert b"notifications/progress" in text
+        early = await response.content.readuntil(b"\n\n")
         go_on.set()
-        text += await response.content.read()
+        return early, early + await response.content.read()
+
+
+async def test_a_notification_passes_at_once(streamed):
+    assert b"notifications/progress" in streamed[0]
+
+
+async def test_no_event_carries_an_id_or_unsealed_state(streamed):
+    _, text = streamed
     assert (text.count(b"requestState"), STATE.encode() in text, b"id: " in text) == (1, False, False)
 
 
@@ -294,7 +337,10 @@ async def test_memory_does_not_grow_with_the_length_of_a_stream(wire, upstream, 
     assert size > 200e6 and peak - before < 20e6
 
 
-async def test_sigterm_ends_listening_streams_and_lets_a_call_finish(wire, upstream, port):
+@pytest.fixture(scope="module")
+def terminated():
+    """What became of a proxy that got SIGTERM in the middle of a call, while a client was listening."""
+
     async def listen(incoming, body):
         await (await stream(incoming)).write(b": hello\n\n")
         await asyncio.sleep(60)
@@ -304,13 +350,31 @@ async def test_sigterm_ends_listening_streams_and_lets_a_call_finish(wire, upstr
         await asyncio.sleep(0.5)
         return reply(body, says("Done."))
 
-    upstream.script += [listen, slow]
-    with start(port) as server:
-        async with wire.http.get(server.ready().url) as listening:
-            assert (await Caller(wire, server.url).answer()).text == "Done."
-            assert await listening.read() == b": hello\n\n"
-            await asyncio.wait_for(until(lambda: server.popen.poll() is not None), 15)
-        assert (server.popen.returncode, "ERROR" in server.output()) == (0, False)
+    async def play():
+        await (upstream := Upstream()).start(port)
+        upstream.script += [listen, slow]
+        try:
+            async with Wire() as wire, wire.http.get(server.ready().url) as listening:
+                answer, heard = await Caller(wire, server.url).answer(), await listening.read()
+                await asyncio.wait_for(until(lambda: server.popen.poll() is not None), 15)
+        finally:
+            await upstream.stop()
+        return SimpleNamespace(answer=answer, heard=heard, status=server.popen.returncode, log=server.output())
+
+    with start(port := free_port()) as server:
+        return asyncio.run(play())
+
+
+def test_sigterm_lets_a_call_finish(terminated):
+    assert terminated.answer.text == "Done."
+
+
+def test_sigterm_ends_listening_streams(terminated):
+    assert terminated.heard == b": hello\n\n"
+
+
+def test_sigterm_is_a_clean_exit(terminated):
+    assert (terminated.status, "ERROR" in terminated.log) == (0, False)
 
 
 async def test_with_authorization_as_the_principal_a_refreshed_token_is_a_new_user(wire, upstream, port):
@@ -347,11 +411,14 @@ async def test_an_older_clients_cancel_reaches_the_upstream_unless_the_leg_is_cl
     assert len(upstream.calls) == 3
 
 
-async def test_a_browser_can_read_replays_and_refusals(caller):
+async def test_a_browser_can_read_the_guards_own_replies(caller):
     origin = {"origin": "https://app.example.com"}
     for options in ({}, {}, {"requestState": "forged"}, {"edit": lambda text: ""}):
         allowed = (await caller.answer(headers=origin, **options)).headers.getall("access-control-allow-origin")
         assert allowed == [origin["origin"]]
+
+
+async def test_a_browser_on_a_foreign_origin_can_read_nothing(caller):
     assert (
         "access-control-allow-origin" not in (await caller.answer(headers={"origin": "https://evil.example"})).headers
     )

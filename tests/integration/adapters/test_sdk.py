@@ -145,11 +145,27 @@ async def test_a_policy_for_nothing_is_reported(make, caplog):
     assert [record.args for record in caplog.records if record.levelname == "ERROR"] == [("bok",)]
 
 
-async def test_a_bind_principal_that_fails_breaks_no_plain_call_and_gets_no_key_or_token_through():
+PLAIN = {"name": "book", "arguments": {"tags": [], "room": "cinder"}}
+
+
+def with_a_failing_bind_principal(effects):
     security = RequestStateSecurity(keys=[KEY], bind_principal=lambda ctx: ctx.request.headers["x-user"])
-    protect(server := concierge(MCPServer("desk", request_state_security=security), effects := []))
-    plain, asks = {"name": "book", "arguments": {"tags": [], "room": "cinder"}}, {"capabilities": {"elicitation": {}}}
-    async with posting(server) as post:
-        assert [(await post(plain)).reason, (await post(KEYED)).reason] == [None, "forbidden"]
-        leg = plain | {"requestState": (await post(plain, **asks)).token, "inputResponses": {}}
-        assert ((await post(leg, **asks)).reason, effects) == ("invalid_request_state", ["cinder"])
+    protect(server := concierge(MCPServer("desk", request_state_security=security), effects))
+    return server
+
+
+async def test_a_bind_principal_that_fails_breaks_no_plain_call():
+    async with posting(with_a_failing_bind_principal(effects := [])) as post:
+        assert ((await post(PLAIN)).reason, effects) == (None, ["cinder"])
+
+
+async def test_a_bind_principal_that_fails_gets_no_key_through():
+    async with posting(with_a_failing_bind_principal(effects := [])) as post:
+        assert ((await post(KEYED)).reason, effects) == ("forbidden", [])
+
+
+async def test_a_bind_principal_that_fails_gets_no_token_through():
+    asks = {"capabilities": {"elicitation": {}}}
+    async with posting(with_a_failing_bind_principal(effects := [])) as post:
+        leg = PLAIN | {"requestState": (await post(PLAIN, **asks)).token, "inputResponses": {}}
+        assert ((await post(leg, **asks)).reason, effects) == ("invalid_request_state", [])

@@ -76,14 +76,30 @@ def gone(process):
     return True
 
 
-async def test_a_slow_call_holds_up_no_other_and_only_protocol_reaches_the_host(start):
-    host = await start(env={"MRTR_STATE_KEYS": KEY, "MRTR_STATE_STORE": "memory://"})
+async def test_a_slow_call_holds_up_no_other(start):
+    host = await start()
+    host.call(1, seconds=60)
+    host.call("1")
+    assert (await host.next())["id"] == "1"
+
+
+async def test_an_id_that_is_in_flight_is_refused(start):
+    host = await start()
     host.call(1, seconds=60)
     host.call(1)
-    host.call("1", n=1.10)
     assert (await host.next())["error"]["code"] == -32600
-    reply = await host.next()
-    assert (reply["id"], reply.text, "Shredding..." in host.log) == ("1", '[{"n": 1.1}, []]', True)
+
+
+async def test_the_server_gets_the_arguments_without_the_guards_variables(start):
+    host = await start(env={"MRTR_STATE_KEYS": KEY, "MRTR_STATE_STORE": "memory://"})
+    host.call(1, n=1.10)
+    assert (await host.next()).text == '[{"n": 1.1}, []]'
+
+
+async def test_only_protocol_reaches_the_host(start):
+    host = await start()
+    host.call(1)
+    assert ((await host.next())["id"], "Shredding..." in host.log) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +114,7 @@ async def test_a_slow_call_holds_up_no_other_and_only_protocol_reaches_the_host(
         (b'{"method":"tools/call","params":{"name":"shred","x":"HUGE"},"jsonrpc":"2.0","id":"a"}', "a", -32600),
     ],
 )
-async def test_a_bad_line_gets_an_error_and_the_next_one_works(start, line, id, code):
+async def test_a_bad_line_fails_alone(start, line, id, code):
     host = await start()
     host.process.stdin.write(b"\r\n" + line.replace(b"HUGE", b"x" * (17 << 20)) + b"\r\n")
     refused = await host.next()
@@ -152,7 +168,7 @@ async def test_a_host_that_is_killed_leaves_no_process(tmp_path):
     assert host.wait() == -signal.SIGKILL
 
 
-def test_requests_from_a_file_are_answered_and_a_claimed_leg_is_waited_for(tmp_path):
+def test_a_claimed_leg_is_answered_after_its_input_file_has_ended(tmp_path):
     params = {"name": "shred", "arguments": {"seconds": 2.5, "idempotency_key": "k"}}
     (tmp_path / "in").write_text(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}))
     with open(tmp_path / "in") as requests, open(tmp_path / "out", "w") as replies:

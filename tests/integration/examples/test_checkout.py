@@ -15,7 +15,12 @@ def bank(monkeypatch, clean_environment):
         yield
 
 
-async def test_only_the_price_that_the_user_approved_is_charged_and_a_decline_releases(two_workers, wire):
+@pytest.fixture
+def urls(two_workers):
+    return two_workers("examples.checkout.server")
+
+
+async def test_only_the_price_that_the_user_approved_is_charged(urls, wire):
     async def yes_while_the_price_rises(params):
         shop.run("UPDATE prices SET cents = cents + 1000")
         return YES
@@ -28,16 +33,26 @@ async def test_only_the_price_that_the_user_approved_is_charged_and_a_decline_re
         await yes_while_the_price_rises(params)
         return await approve(params)
 
-    user = User(POST, yes_while_the_price_rises, YES, approve_while_the_price_rises, YES, approve, POST, YES, None)
-    urls = two_workers("examples.checkout.server")
+    user = User(POST, yes_while_the_price_rises, YES, approve_while_the_price_rises, YES, approve)
     async with python_client(*urls, bearer=None, elicitation_callback=user) as client:
         for _ in range(2):
             bought = await client.call_tool("checkout", {"item": "lamp", "idempotency_key": "first"})
             assert bought.content[0].text == "Charged $63.00."
-        declined = await client.call_tool("checkout", {"item": "lamp"})
-        unknown = await client.call_tool("checkout", {"item": "moon"})
     assert [message[4:10] for message in user.asked[:6] if message.startswith("Pay")] == ["$43.00", "$53.00", "$63.00"]
-    assert "Steps that ran: 'hold', 'release'" in declined.content[0].text
-    assert (unknown.is_error, unknown.content[0].text) == (True, "There is no such item.")
     assert payments.db.run("SELECT cents FROM charges") == [(6300,)]
-    assert payments.db.run("SELECT status FROM holds ORDER BY rowid") == [("captured",), ("released",)]
+    assert payments.db.run("SELECT status FROM holds") == [("captured",)]
+
+
+async def test_a_decline_releases_the_hold(urls):
+    async with python_client(*urls, bearer=None, elicitation_callback=User(POST, YES, None)) as client:
+        declined = await client.call_tool("checkout", {"item": "lamp"})
+    assert "Steps that ran: 'hold', 'release'" in declined.content[0].text
+    assert payments.db.run("SELECT cents FROM charges") == []
+    assert payments.db.run("SELECT status FROM holds") == [("released",)]
+
+
+async def test_an_unknown_item_is_an_error(urls):
+    async with python_client(*urls, bearer=None, elicitation_callback=User()) as client:
+        unknown = await client.call_tool("checkout", {"item": "moon"})
+    assert (unknown.is_error, unknown.content[0].text) == (True, "There is no such item.")
+    assert payments.db.run("SELECT status FROM holds") == []

@@ -109,16 +109,23 @@ async def test_a_cluster_of_three_whose_slots_move(cluster, tmp_path, wire, back
         assert [flow.effects for flow in flows] == [[3]] * 30
 
 
-async def test_a_cluster_keeps_the_contract_and_waits_for_replicas_on_the_owning_node(cluster):
+async def test_a_cluster_keeps_the_contract(cluster):
     url = f"redis://{HOST}:{cluster[0].port}?cluster=true"
     await check_store(RedisStore(url), RedisStore(url))
+
+
+async def test_a_cluster_is_listed_over_all_its_nodes(cluster):
+    url = f"redis://{HOST}:{cluster[0].port}?cluster=true"
     listed, ids, cursor = RedisStore(url, prefix="listed:"), [], None
     await asyncio.gather(*(listed.swap(str(id), None, bytes(16), b"", 60) for id in range(900)))
     while cursor or not ids:
         entries, cursor = await listed.page(cursor)
         ids += [int(id) for id, _ in entries]
     assert sorted(ids) == list(range(900))
-    strict = RedisStore(url, replicas=1)
+
+
+async def test_a_cluster_waits_for_replicas_on_the_owning_node(cluster):
+    strict = RedisStore(f"redis://{HOST}:{cluster[0].port}?cluster=true", replicas=1)
     swaps = [strict.swap(str(id), None, bytes(16), b"", 60) for id in range(12)]
     assert {str(error) for error in await asyncio.gather(*swaps, return_exceptions=True)} == {
         "Only 0 of 1 Redis replicas confirmed a write."

@@ -28,7 +28,7 @@ def free(tellers, text):
 
 
 @pytest.mark.parametrize("seconds", [0, 0.2])
-async def test_32_copies_of_a_leg_have_one_effect_and_32_equal_replies(tellers, wire, tag, seconds):
+async def test_32_copies_of_a_leg_share_one_run(tellers, wire, tag, seconds):
     flow = tellers.flow(wire, tag, seconds=seconds)
     await flow.start()
     replies = await asyncio.gather(*(flow.answer(on=worker) for worker in [tellers.a, tellers.b] * 16))
@@ -59,15 +59,26 @@ async def test_a_handler_that_is_safe_to_repeat_is_taken_over_with_the_same_answ
     assert (restarted.text[:5], restarted.text, flow.effects) == ("state", resent.text, [3, 3])
 
 
-async def test_a_worker_frozen_past_its_lease_is_not_run_again_and_records_its_reply_when_it_wakes(tellers, wire, tag):
+@pytest.fixture
+async def outlived(tellers, wire, tag):
+    """A flow whose worker was frozen past its lease. It has the reply that a resend got `meanwhile`, and its `own`."""
     flow = tellers.flow(wire, tag, seconds=0.3)
     leg = await flow.running(on=tellers.a)
     tellers.a.freeze()
     try:
-        assert (await flow.answer()).reason == "outcome_unknown"
+        flow.meanwhile = await flow.answer()
     finally:
         tellers.a.thaw()
-    assert ((await leg).text, flow.effects) == ((await flow.answer()).text, [3])
+    flow.own = await leg
+    return flow
+
+
+async def test_a_worker_frozen_past_its_lease_is_not_run_again(outlived):
+    assert (outlived.meanwhile.reason, outlived.effects) == ("outcome_unknown", [3])
+
+
+async def test_a_worker_frozen_past_its_lease_records_its_reply_when_it_wakes(outlived):
+    assert ((await outlived.answer()).text, outlived.effects) == (outlived.own.text, [3])
 
 
 async def test_a_worker_that_wakes_after_a_takeover_does_not_overwrite_its_successor(tellers, wire, tag):
@@ -96,24 +107,38 @@ async def test_two_open_flows_with_one_key_have_one_effect(tellers, wire, tag):
     assert len(one.effects) == 1
 
 
-async def test_two_users_with_one_key_have_one_effect_each_and_other_arguments_have_none(tellers, wire, tag):
+async def test_two_users_with_one_key_have_one_effect_each(tellers, wire, tag):
     flow = tellers.flow(wire, tag, ask=False, idempotency_key=tag)
     texts = [(await flow.start(user=user)).text for user in ("alice", "bob", "alice", "bob")]
     assert texts[:2] == texts[2:] != texts[1:3]
-    assert (await tellers.flow(wire, tag, idempotency_key=tag).start(on=tellers.b)).reason == "key_conflict"
     assert flow.effects == [0, 0]
 
 
-async def test_keys_rotate_in_mid_flow_and_a_record_of_a_retired_key_is_refused(tellers, wire, tag):
+async def test_a_key_with_other_arguments_has_no_effect(tellers, wire, tag):
+    await (flow := tellers.flow(wire, tag, ask=False, idempotency_key=tag)).start()
+    assert (await tellers.flow(wire, tag, idempotency_key=tag).start(on=tellers.b)).reason == "key_conflict"
+    assert flow.effects == [0]
+
+
+@pytest.fixture(scope="module")
+def rotating(tellers):
+    """Workers that know the new key, that seal with it, and that have only it."""
     rings = (f"{KEY},{OTHER_KEY}", f"{OTHER_KEY},{KEY}", OTHER_KEY)
-    knows, seals, only = (each.ready() for each in [tellers.worker(MRTR_STATE_KEYS=ring) for ring in rings])
+    return [each.ready() for each in [tellers.worker(MRTR_STATE_KEYS=ring) for ring in rings]]
+
+
+async def test_keys_rotate_in_mid_flow(tellers, rotating, wire, tag):
+    knows, seals, only = rotating
     for number, (first, second) in enumerate([(tellers.a, knows), (knows, seals), (seals, knows), (seals, only)]):
         flow = tellers.flow(wire, f"{tag}{number}", idempotency_key=f"{tag}{number}")
         await flow.start(on=first)
         assert (await flow.answer(on=second)).text == (await flow.start(on=first)).text
         assert flow.effects == [3]
-    retired = tellers.flow(wire, f"{tag}0", idempotency_key=f"{tag}0")
+
+
+async def test_a_record_of_a_retired_key_is_refused(tellers, rotating, wire, tag):
+    knows, seals, only = rotating
+    await (retired := tellers.flow(wire, tag, idempotency_key=tag)).start()
+    await retired.answer(on=knows)
     assert (await retired.start(on=seals)).replayed
     assert ((await retired.start(on=only)).reason, retired.effects) == ("outcome_unknown", [3])
-    for worker in (knows, seals, only):
-        worker.kill()

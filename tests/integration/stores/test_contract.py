@@ -18,7 +18,7 @@ async def test_sqlite(tmp_path):
 
 @pytest.mark.parametrize("name", ["redis", "valkey"])
 @pytest.mark.parametrize("query", ["", "?protocol=2&detect_rollback=false", "?protocol=3&decode_responses=true"])
-async def test_redis_and_valkey(tmp_path, name, query):
+async def test_a_server_of_the_redis_family_keeps_the_contract(tmp_path, name, query):
     with processes.redis(tmp_path, program=program(f"{name}-server")) as server:
         url = f"{name}://127.0.0.1:{server.ready().port}/3{query}"
         await check_store(RedisStore(url), RedisStore(url))

@@ -23,12 +23,19 @@ def server():
         yield server.ready()
 
 
-async def test_the_contract_holds_for_a_plain_role_and_workers_that_start_together(server):
+@pytest.fixture
+def plain_role(server):
     server.sql("CREATE ROLE guard LOGIN; GRANT CREATE ON SCHEMA public TO guard")
-    url = f" Postgres://guard@127.0.0.1:{server.port}/postgres\n"
-    stores = [PostgresStore(url) for _ in range(8)]
+    return f" Postgres://guard@127.0.0.1:{server.port}/postgres\n"
+
+
+async def test_the_contract_holds_for_a_plain_role(plain_role):
+    await check_store(PostgresStore(plain_role), PostgresStore(plain_role))
+
+
+async def test_workers_can_start_together_on_an_empty_database(plain_role):
+    stores = [PostgresStore(plain_role) for _ in range(8)]
     assert await asyncio.gather(*(store.read("id") for store in stores)) == [None] * 8
-    await check_store(*stores[:2])
     await asyncio.gather(*(store.aclose() for store in stores))
 
 
@@ -37,7 +44,7 @@ async def test_the_contract_holds_behind_pgbouncer(server):
         await check_store(PostgresStore(bouncer.ready().dsn), PostgresStore(bouncer.dsn))
 
 
-async def test_an_open_question_and_a_spent_token_survive_a_crash_of_the_server(server, tmp_path, wire):
+async def test_a_crash_of_the_server_loses_no_record(server, tmp_path, wire):
     with Tellers(tmp_path, server.dsn) as tellers:
         open_flow, done = tellers.flow(wire, "open"), tellers.flow(wire, "done")
         await asyncio.gather(open_flow.start(), done.start())
@@ -72,7 +79,7 @@ async def test_a_promoted_standby_that_missed_a_claim_does_not_run_it_again(serv
             assert ((await fresh.answer()).reason, fresh.effects) == (None, [3])
 
 
-async def test_a_server_that_hangs_is_unavailable_and_works_again_afterwards(server):
+async def test_a_server_is_unavailable_only_while_it_hangs(server):
     await (guard := Guard(keys=KEY, store=server.dsn)).ping()
     server.signal_all(signal.SIGSTOP)
     try:
@@ -107,7 +114,7 @@ async def test_a_row_in_the_documented_layout_is_read(postgres_url, tag):
 @pytest.mark.parametrize(
     "rest", ["u:hunter2@host?nonsense=1", "u:hunter2%zz@host", "u:hunter2/x@host", "u:hunter2@x@host"]
 )
-def test_a_bad_url_names_the_form_and_not_the_password(rest):
+def test_a_bad_url_names_the_form_without_the_password(rest):
     with pytest.raises(ValueError, match="must read") as raised:
         PostgresStore(f"postgresql://{rest}")
     assert "hunter2" not in str(raised.value)

@@ -34,25 +34,40 @@ async def store(server):
     await store.aclose()
 
 
-async def test_a_password_with_odd_characters_and_a_wrong_one(server):
+async def test_a_password_may_have_odd_characters(server):
     server.admin.config_set("requirepass", "p@ss/w:rd#%")
     await check_store(RedisStore(f" Redis://:p%40ss%2Fw%3Ard%23%25@{server.address}\n"))
+
+
+async def test_a_wrong_password_is_not_in_its_error(server):
+    server.admin.config_set("requirepass", "p@ss/w:rd#%")
     with pytest.raises(StoreError, match="AuthenticationError") as raised:
         await RedisStore(f"redis://:hunter2@{server.address}").read("id")
     assert "hunter2" not in str(raised.value)
 
 
-async def test_the_documented_acl_is_enough_and_without_info_the_error_names_it(server):
+@pytest.fixture
+def without_info(server):
+    """The URL of a user with the documented ACL, less `+info`."""
     rules = "on >secret ~mrtr-state:* +eval +evalsha +get +set +del +pttl +wait +select".split()  # noqa: SIM905
     server.admin.execute_command("ACL", "SETUSER", "guard", *rules)
-    url = f"redis://guard:secret@{server.address}/2"
+    return f"redis://guard:secret@{server.address}/2"
+
+
+async def test_an_acl_without_info_gets_an_error_that_names_it(without_info):
     with pytest.raises(StoreError, match=r"\+info"):
-        await RedisStore(url).read("id")
+        await RedisStore(without_info).read("id")
     with pytest.raises(StoreError, match=r"\+info"):
-        await RedisStore(url, detect_rollback=False).swap("id", None, A, b"", 60, claim=True, keyed=True)
-    await check_store(RedisStore(f"{url}?detect_rollback=false&check_eviction=False"))
+        await RedisStore(without_info, detect_rollback=False).swap("id", None, A, b"", 60, claim=True, keyed=True)
+
+
+async def test_a_store_with_its_checks_off_needs_no_info(without_info):
+    await check_store(RedisStore(f"{without_info}?detect_rollback=false&check_eviction=False"))
+
+
+async def test_the_documented_acl_is_enough(server, without_info):
     server.admin.execute_command("ACL", "SETUSER", "guard", "+info")
-    await check_store(RedisStore(url))
+    await check_store(RedisStore(without_info))
 
 
 @pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
@@ -135,7 +150,7 @@ async def test_the_urls_socket_timeout_ends_a_try(server):
         await store.read("id")
 
 
-async def test_an_entry_from_before_a_restart_stays_doubtful_and_cannot_be_claimed(server, store):
+async def test_an_entry_from_before_a_restart_stays_doubtful(server, store):
     async def restart():
         server.admin.save()
         server.kill()
@@ -144,9 +159,17 @@ async def test_an_entry_from_before_a_restart_stays_doubtful_and_cannot_be_claim
     await check_store(store, roll_back=restart)
 
 
-async def test_it_survives_a_flushed_script_and_closed_connections(server, store):
-    await asyncio.gather(*(store.swap(str(id), None, A, b"x", 60) for id in range(20)))
+async def test_it_survives_a_flushed_script(server, store):
+    await store.swap("id", None, A, b"x", 60)
     server.admin.script_flush()
+    assert await store.swap("id", A, B, b"y", 60) is True
+
+
+@pytest.mark.parametrize("script_lost", [False, True])
+async def test_it_survives_closed_connections(server, store, script_lost):
+    await asyncio.gather(*(store.swap(str(id), None, A, b"x", 60) for id in range(20)))
+    if script_lost:
+        server.admin.script_flush()
     server.admin.client_kill_filter(_type="normal", skipme=True)
     assert await store.swap("0", A, B, b"y", 60) is True
 
@@ -176,8 +199,12 @@ def test_each_event_loop_gets_its_own_connections(redis_url, tag):
     assert asyncio.run(store.read(tag)).data == b"x"
 
 
-async def test_a_factory_and_a_prefix(server):
-    await check_store(RedisStore(lambda: redis.asyncio.Redis(host="127.0.0.1", port=server.port), prefix="{x} *:"))
+async def test_a_factory_can_make_the_client(server):
+    await check_store(RedisStore(lambda: redis.asyncio.Redis(host="127.0.0.1", port=server.port)))
+
+
+async def test_every_key_has_the_prefix(server):
+    await check_store(RedisStore(f"redis://{server.address}", prefix="{x} *:"))
     assert {key[:6] for key in server.admin.scan_iter()} == {b"{x} *:"}
 
 
@@ -223,14 +250,17 @@ async def test_tls_is_verified(tmp_path):
 @pytest.mark.parametrize(
     "rest", ["", "host:port", "host/db", "host?replica=1", "host?replicas=one", ":hunter2#x@host", ":hunter2/x@host"]
 )
-def test_a_bad_url_names_the_form_and_not_the_password(rest):
+def test_a_bad_url_names_the_form_without_the_password(rest):
     with pytest.raises(ValueError, match="must read") as raised:
         RedisStore(f"redis://{rest}")
     assert "hunter2" not in str(raised.value)
 
 
-def test_a_client_in_place_of_a_factory_and_negative_replicas_are_refused():
+def test_a_client_in_place_of_a_factory_is_refused():
     with pytest.raises(TypeError, match="function that makes the client"):
         RedisStore(redis.asyncio.Redis())
+
+
+def test_negative_replicas_are_refused():
     with pytest.raises(ValueError, match="0 or more"):
         RedisStore("redis://127.0.0.1?replicas=-1")
