@@ -13,7 +13,6 @@ from tests.programs import program
 from tests.unit.flow.player import Player
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.register_profile("long", max_examples=1000, database=None, deadline=None)
 settings.load_profile("seeded")
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from examples.rig.wire import Reply
+from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Flow, Guard, Policy, interactive
+from mrtr_state.core.ledger import operator
 from mrtr_state.flow.receipts import RECEIPTS
 from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import MemoryStore
@@ -18,18 +19,19 @@ from tests.unit.gate.calls import YES
 from tests.unit.tasks.conftest import Office
 
 TEXT = (Path(__file__).parents[1] / "vectors/v1-appended.json").read_bytes()
-FROZEN = json.loads(TEXT)
+HANDLES_TEXT = (Path(__file__).parents[1] / "vectors/v1-handles.json").read_bytes()
+FROZEN, HANDLES = json.loads(TEXT), json.loads(HANDLES_TEXT)
 
 
-async def restored(name, **policy):
+async def restored(name, vectors=FROZEN, **policy):
     """A guard a minute after the vector's records were written."""
     clock = [0]
     store = MemoryStore(clock=lambda: clock[0])
-    for record in FROZEN[name]["records"]:
+    for record in vectors[name]["records"]:
         await store.swap(record["id"], None, bytes.fromhex(record["version"]), bytes.fromhex(record["data"]), 600)
     clock[0] = 60
     return Guard(
-        keys=FROZEN["key"], store=store, audience="desk", policy=Policy(**policy), clock=lambda: FROZEN["now"] + 60
+        keys=vectors["key"], store=store, audience="desk", policy=Policy(**policy), clock=lambda: vectors["now"] + 60
     )
 
 
@@ -44,6 +46,7 @@ async def call(guard, handler=None, arguments={}, **fields):  # noqa: B006
 
 def test_the_vectors_are_unchanged():
     assert sha256(TEXT).hexdigest() == "38172a78a0f023dbfbf5de3b12957e9d973abb065af90d12244ae1121704c7db"
+    assert sha256(HANDLES_TEXT).hexdigest() == "97f97d95ecf716ba395d2073a0d4f653bd49d28b6b4f0eeba9445bcad417f111"
 
 
 async def test_a_question_of_the_gate():
@@ -91,3 +94,29 @@ async def test_the_state_in_a_tasks_queue():
     tasks = endpoints_of(await restored("task")).for_the_wire().tasks
     ending = await deliver(tasks, Delivery("T", 2, FROZEN["task"]["state"], CINDER), Office(None).running(handler))
     assert Reply(ending.reply).text == "asked 2027-01-01"
+
+
+def never() -> str:
+    raise AssertionError
+
+
+async def test_a_checkpoint_that_has_moved_from_a_task_to_its_key():
+    @interactive(resume=True)
+    async def book(flow: Flow):
+        return says(f"{await flow.step('hold', never)}, {await flow.step('pay', never)}")
+
+    guard, run = await restored("moved", HANDLES), bytes.fromhex(HANDLES["moved"]["run"])
+    ledger = endpoints_of(guard).config.ledger
+    await operator.settle(ledger.records, run, "pay", b'"paid"', ledger.now(), rerun_handler=False)
+    assert (await call(guard, lambda call: book(), {"idempotency_key": "k"})).text == "held, paid"
+
+
+async def test_a_window_with_an_unfinished_call():
+    guard = await restored("unfinished", HANDLES, repeat_window=600)
+    assert "stopped at a question 60 seconds ago" in (await call(guard, capabilities={})).text
+
+
+async def test_the_flow_of_an_unfinished_call_in_a_window():
+    guard = await restored("unfinished", HANDLES, repeat_window=600)
+    token, yes = HANDLES["unfinished"]["token"], {"sure": accept(sure=True)}
+    assert (await call(guard, token=token, answers=yes)).text == "Booked."

@@ -115,7 +115,7 @@ class Fleet(Tellers):
 
     def __init__(self, folder, store, way, backend):
         super().__init__(folder, store, way)
-        self.folder, self.telemetry = folder, folder / "telemetry"
+        self.backend, self.folder, self.telemetry = backend, folder, folder / "telemetry"
         options = {"backend": backend, "lease": LEASE, "telemetry": str(self.telemetry)}
         options |= {"user_in_meta": USER} if way == "wrap" else {}
         self.env |= {"TELLER_GUARD": json.dumps(options), "TELLER_STEPS": "1"}
@@ -127,7 +127,8 @@ class Fleet(Tellers):
 
     def spare(self):
         """A third worker, for a test to end. It has started up while the tests before it ran."""
-        taken, self._spare = self._spare.ready(), self.worker()
+        taken = (self._spare or self.worker()).ready()
+        self._spare = self.worker() if self.backend == "sealed" else None  # Only one test ends an opaque worker.
         return taken
 
     def worker(self):

@@ -1,0 +1,87 @@
+"""`python -m simulation.breaks`: spoils one rule at a time in a copy of the source, and expects a failure.
+
+A break that goes unnoticed is a hole in the world or in the judge.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import mrtr_state
+
+SOURCE = Path(mrtr_state.__file__).parent
+
+BREAKS = {
+    "a takeover skips the gate": (
+        "gate/extension.py",
+        "return self._request.token is None and self._start.continuation.is_blank",
+        "return self._request.token is None and self._start.continuation.is_blank and not self._start.dead",
+    ),
+    "a no counts as a yes": ("gate/extension.py", "if answers.get(KEY) != YES:", "if not answers.get(KEY):"),
+    "a token is good for any user": (
+        "core/tokens/binding.py",
+        "if self.principal != presented.principal:",
+        "if False:",
+    ),
+    "a key is shared by all users": (
+        "core/keys.py",
+        "digest(audience, call.principal, call.method",
+        "digest(audience, None, call.method",
+    ),
+    "a token never expires": (
+        "core/ledger/ledger.py",
+        "expires=milliseconds(self.clock() + self.ttl)",
+        "expires=milliseconds(self.clock() + 1000 * self.ttl)",
+    ),
+    "any dead leg is taken over": (
+        "core/ledger/moves.py",
+        "return may_rerun or (record.resumes and checkpoint.repeatable)",
+        "return True",
+    ),
+    "a rolled-back record is trusted": ("core/ledger/records.py", "entry.age, entry.doubtful)", "entry.age, False)"),
+    "a step runs without its checkpoint": ("flow/steps.py", "await self._checkpoint(key)", "pass"),
+    "a decline frees a key whose step has run": (
+        "flow/journal.py",
+        "Effect.STARTED if self.crashed or self.steps() else Effect.NONE",
+        "Effect.NONE",
+    ),
+    "an invalid answer reaches the handler": (
+        "core/leg.py",
+        "    if not asking.reasons:\n",
+        "    asking = replace(asking, kept=leg.start.answers or {}, reasons={})\n    if not asking.reasons:\n",
+    ),
+    "a yes holds for any previous call": ("gate/questions.py", "return previous.version == yes.saw", "return True"),
+    "a task is anyone's": ("tasks/requests.py", "return caller.call.principal == task.state.principal", "return True"),
+    "`free` forgets finished steps": ("core/ledger/operator.py", "and not force:", "and False:"),
+    "a dead leg is not listed": ("core/ledger/operator.py", '_STUCK = ("dead", ', "_STUCK = ("),
+}
+"""Each has a file, a text in it, and what to put in its place."""
+
+
+def main() -> None:
+    names = [name for name in BREAKS if not sys.argv[1:] or name in sys.argv[1:]]
+    missed = [name for name in names if not _is_caught(name)]
+    print(f"{len(names) - len(missed)} of {len(names)} breaks were caught.")
+    sys.exit(bool(missed))
+
+
+def _is_caught(name: str) -> bool:
+    file, right, wrong = BREAKS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        path = shutil.copytree(SOURCE, Path(folder, "mrtr_state")) / file
+        path.write_text(path.read_text().replace(right, wrong))
+        for plan in (["--seed", "0", "--count", "3000"], ["--pairs"]):
+            command = [sys.executable, "-m", "simulation", "--first", "--show", "1", *plan]
+            output = subprocess.run(command, env=os.environ | {"PYTHONPATH": folder}, capture_output=True, text=True)
+            if "FAILED" in output.stdout:
+                print(f"{name}: {output.stdout.partition('FAILED')[2].splitlines()[1]}", flush=True)
+                return True
+    print(f"{name}: MISSED", flush=True)
+    return False
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Histories in which the simulation has found a fault. `docs/simulation.md` says how to add one."""
+
+import pytest
+
+from simulation.breaks import BREAKS, SOURCE
+from simulation.history import History, play
+from simulation.settings import Settings
+
+GO_ON, AGAIN = ("goes on", "ann"), ("starts again", "ann")
+KEYED_TASK = {"way": "wrap", "key": True, "task": "for an hour"}
+
+FOUND = {
+    "a key lives as long as its task is answered": History(
+        Settings(handler="asks often", **KEYED_TASK), (*[GO_ON] * 27, AGAIN)
+    ),
+    "a task without a limit lasts": History(Settings("asgi", task="for ever"), (GO_ON, ("time passes", "60 hours"))),
+    "a task whose life grows keeps its key": History(
+        Settings("wrap", "asks", key=True, task="for longer and longer"), (*[GO_ON] * 3, ("time passes", "60 hours"))
+    ),
+    "a dropped task is listed": History(Settings(**KEYED_TASK), (GO_ON, ("the server restarts",))),
+    "a task's yes is not called untaken": History(
+        Settings("asgi", "asks", task="for an hour", habit="says no"),
+        (GO_ON, GO_ON, ("fault", "answer lost", "write", 0), GO_ON),
+    ),
+    "the older protocol shows no guarded task": History(
+        Settings("asgi", task="for an hour"), (GO_ON, ("sends anothers ids", "bob"))
+    ),
+    "a task that ignores a cancel asks again": History(
+        Settings("wrap", "asks", task="for an hour", ignores_cancel=True, habit="cancels"),
+        (GO_ON, GO_ON, ("fault", "dies after", "write", 0), GO_ON),
+    ),
+    "a retry does not get a newer task under its id": History(
+        Settings(**KEYED_TASK), (GO_ON, ("the server restarts",), *[("goes on", "ann again")] * 2, AGAIN)
+    ),
+    "a step before a question counts for the window": History(
+        Settings(handler="interactive", before="ensure", window=True), (GO_ON, AGAIN)
+    ),
+    "a hand-written leg with an answer counts for the window": History(
+        Settings(handler="asks twice", window=True), (GO_ON, GO_ON, AGAIN)
+    ),
+    "an expired code does not say that nothing ran": History(
+        Settings(confirm=True, relay=True, client="no elicitation"),
+        (GO_ON, GO_ON, ("time passes", "ttl"), ("resends", "ann")),
+    ),
+    "a rejection spends no key": History(Settings("wrap", key=True), (("the server rejects a call", "version"), GO_ON)),
+    "a rejection opens no window": History(
+        Settings("asgi", window=True), (("the server rejects a call", "capability"), GO_ON)
+    ),
+    "a lost session spends no key": History(
+        Settings("asgi", key=True, client="older"), (("the server rejects a call", "session"), GO_ON)
+    ),
+    "wrap drops answers without a token": History(Settings("wrap", "asks"), (("answers unasked", "ann"),)),
+    "the gate goes by the host's latest list": History(
+        Settings("asgi", confirm="destructive"),
+        (GO_ON, ("the tool turns destructive",), ("goes on", "ann again"), AGAIN),
+    ),
+    "a yes that a takeover acts on is not called untaken": History(
+        Settings(key=True, confirm=True, rerun=True, habit="starts again"),
+        (GO_ON, ("fault", "answer lost in an outage", "write", 0), GO_ON),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_the_promises_hold(name):
+    verdict = play(FOUND[name])
+    assert not verdict.broken, str(verdict)
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_deliberate_break_still_fits_the_source(name):
+    file, right, _ = BREAKS[name]
+    assert (SOURCE / file).read_text().count(right) == 1
