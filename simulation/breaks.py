@@ -27,7 +27,7 @@ BREAKS = {
         "if False:",
     ),
     "a key is shared by all users": (
-        "core/keys.py",
+        "core/idempotency.py",
         "digest(audience, call.principal, call.method",
         "digest(audience, None, call.method",
     ),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -134,7 +135,8 @@ def without_threads_or_logs() -> Iterator[None]:
 
     logging.disable(logging.CRITICAL)
     try:
-        with patch.object(ThreadPoolExecutor, "submit", submit):
+        with patch.object(ThreadPoolExecutor, "submit", submit), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # Its worker was killed first.
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -23,13 +23,14 @@ class FaultyStore(SQLiteStore):
             raise StoreError("no connection")
         return await super().read(id)
 
-    async def swap(self, *args, **kwargs):
-        fault = next_fault()
+    async def swap(self, id, expected, version, *args, **kwargs):
+        is_a_renewal = expected == version  # How many of those come depends on the machine's speed.
+        fault = None if is_a_renewal else next_fault()
         if fault == "request lost" or self.is_cut_off:
             raise StoreError("no connection")
         if fault == "dies before":
             os._exit(9)
-        found = await super().swap(*args, **kwargs)
+        found = await super().swap(id, expected, version, *args, **kwargs)
         if fault == "dies after":
             os._exit(9)
         if fault == "freezes after":

@@ -32,6 +32,10 @@ FOUND = {
     "a retry does not get a newer task under its id": History(
         Settings(**KEYED_TASK), (GO_ON, ("the server restarts",), *[("goes on", "ann again")] * 2, AGAIN)
     ),
+    "a yes does not reach a newer task under its id": History(
+        Settings("asgi", "asks twice", task="for an hour"),
+        (GO_ON, GO_ON, ("the server restarts",), ("goes on", "ann again")),
+    ),
     "a step before a question counts for the window": History(
         Settings(handler="interactive", before="ensure", window=True), (GO_ON, AGAIN)
     ),

@@ -7,7 +7,7 @@ import contextlib
 
 from .callbacks import awaited
 from .config import Config
-from .keys import as_bound, clean_key, flow_id, has_credentials, record_info
+from .idempotency import as_bound, clean_key, flow_id, has_credentials, record_info
 from .ledger.moves import Attempt
 from .legacy import LegacyAsker
 from .policy import is_placeholder, key_argument, key_name, relies_on_keys
@@ -24,9 +24,7 @@ async def identify(config: Config, sent: Call, transport: Transport, asker: Lega
     token = sent.token
     answers = None if token is None else sent.answers
     digest = b"" if token is None else answers_digest(answers)
-    call = sent
-    if not (token is None and sent.answers is None and sent.state is None):
-        call = replace(call, token=None, answers=None, state=None)
+    call = replace(sent, token=None, answers=None, state=None)
     if config.principal:
         call = replace(call, principal=await awaited(config.principal(call)))
     if not (call.principal is None or isinstance(call.principal, str)):
@@ -39,7 +37,7 @@ async def admit(request: Request) -> None:
     if request.token is not None:
         return await _admit_token(request)
     await _authorize_by_rule(request)
-    if request.ledger and (key := await _idempotency_key(request)):
+    if request.single_use_ledger and (key := await _idempotency_key(request)):
         return await _admit_key(request, key)
     with contextlib.suppress(Refused):  # Now, because the handler can change its arguments.
         request.binding = _bind(request)
@@ -49,7 +47,7 @@ async def _admit_token(request: Request) -> None:
     config = request.config
     binding = request.binding = _bind(request)
     token = config.issuer.read(request.token, binding)
-    if isinstance(token, Token) and not token.flow:
+    if isinstance(token, Token) and token.is_reusable:
         return await _admit_reusable_token(request, token)
     if config.ledger is None:
         raise InvalidState("single-use, and this worker has no store")
@@ -70,9 +68,9 @@ async def _admit_token(request: Request) -> None:
 
 
 async def _admit_reusable_token(request: Request, token: Token) -> None:
-    if request.ledger:
+    if request.single_use_ledger:
         raise InvalidState("reusable, where the policy is single use")
-    if milliseconds(request.config.clock()) >= token.expires:
+    if token.has_expired(milliseconds(request.config.clock())):
         raise InvalidState("expired")
     await authorize(request)
     request.reusable = token.continuation
@@ -154,8 +152,8 @@ async def _idempotency_key(request: Request) -> str | None:
         raise Refused("key_required", "Pass it as the argument idempotency_key." if by_argument else "")
     if key is None or owner_is_known(request):
         return key
-    is_the_tools_own = not relies_on_keys(policy) and key_name(request.call.arguments) != KEY_ARGUMENT
-    if is_the_tools_own:
+    # Under another spelling than ours it may be the tool's own, and nobody has asked the guard to honour it.
+    if not relies_on_keys(policy) and key_name(request.call.arguments) != KEY_ARGUMENT:
         log.warning("A call's idempotency key is ignored: it has no verified subject. Set Guard(principal=...).")
         return None
     log.error("A call has an idempotency key and credentials, but no verified subject. Set Guard(principal=...).")

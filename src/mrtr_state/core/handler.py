@@ -4,7 +4,7 @@ import asyncio
 from contextvars import ContextVar
 
 from .callbacks import is_cancelled
-from .keys import as_accepted
+from .idempotency import as_accepted
 from .ledger.moves import LegResult
 from .protocol import Call, Effect, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes, replace
 from .questions import Asking, refuse
@@ -30,7 +30,7 @@ def running_leg() -> Leg | None:
 async def run_handler(leg: Leg) -> LegResult:
     if leg.failure:
         return leg.failure
-    if leg.start.continuation.is_extensions:  # The handler would take a no as an answer that it can ignore.
+    if leg.start.continuation.is_of_an_extension:  # The handler would take a no as an answer that it can ignore.
         raise RuntimeError("No extension knows the question that was answered.")
     if leg.call.tool:
         leg.call = as_accepted(leg.call)
@@ -51,7 +51,7 @@ async def run_handler(leg: Leg) -> LegResult:
     if report.halt:
         return LegResult(None, max(report.effect, Effect.UNKNOWN), error=report.halt)
     result = _result(leg, report, report.reply or returned)
-    if report.harmless or report.resumable:
+    if report.failed_without_effect or report.resumable:
         return replace(result, effect=report.effect, resumable=report.resumable)
     return result
 
@@ -80,7 +80,7 @@ def _rejected(leg: Leg, reply: Json, *, is_hand_written: bool) -> LegResult:
 
 
 def _raised(leg: Leg, error: Exception, effect: Effect) -> LegResult:
-    if isinstance(error, NotRun):
+    if isinstance(error, NotRun) and leg.report is None:
         return LegResult(None, Effect.NOT_REACHED, error=error)
     if isinstance(error, NoEffect):
         return without_effect(leg.call, error, effect)

@@ -15,7 +15,7 @@ from .admission import admit, authorize, identify, log_invalid_token, with_tool
 from .audit import Audit
 from .config import Config
 from .handler import run_handler
-from .keys import record_info
+from .idempotency import record_info
 from .ledger.claims import LegStart
 from .ledger.moves import LegResult
 from .legacy import LegacyAsker
@@ -102,9 +102,11 @@ async def _with_a_token(request: Request, question: LegResult) -> LegResult:
     assert continuation and question.reply
     if binding is None:
         raise too_deep()
-    if request.ledger:
+    if request.single_use_ledger:
         flow = request.audit.flow if request.audit else os.urandom(FLOW_BYTES)
-        reply = await request.ledger.begin(flow, binding, record_info(request.call), continuation, question.reply)
+        reply = await request.single_use_ledger.begin(
+            flow, binding, record_info(request.call), continuation, question.reply
+        )
         return LegResult(reply, question.effect)
     token = Token(b"", b"", milliseconds(config.clock() + config.ttl), binding, 0, continuation)
     return LegResult(outcomes.with_state(question.reply, config.issuer.issue(token)), question.effect)
@@ -127,15 +129,15 @@ async def run_leg(request: Request, extensions: Sequence[Extension], start: LegS
 
 
 async def _judge(leg: Leg) -> LegResult | None:
-    """Give the leg's call its state, and a valid answer to each question. Otherwise return what to ask again."""
+    """Return what to ask again. Otherwise the leg has its state and a valid answer to each question, or a `failure`."""
     request, continuation = leg.request, leg.start.continuation
     goes_on_from_a_checkpoint = leg.start.dead is not None and leg.start.dead.checkpoint is not None
-    if request.is_copied and not (continuation.is_copied or goes_on_from_a_checkpoint):
+    if request.token_is_code and not (continuation.was_issued_as_code or goes_on_from_a_checkpoint):
         raise InvalidState("not issued as a code")
     leg.call = await with_tool(request)
-    if continuation.state is not None and not continuation.is_extensions:
+    if continuation.state is not None and not continuation.is_of_an_extension:
         leg.call = replace(leg.call, state=decode_state(continuation.state))
-    policy = SCHEMA_ONLY if continuation.is_extensions else request.policy
+    policy = SCHEMA_ONLY if continuation.is_of_an_extension else request.policy
     asking = await receive(leg.call, policy, Asking.of(continuation), leg.start.answers)
     if not asking.reasons:
         if request.audit:

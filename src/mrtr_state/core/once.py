@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from .callbacks import off_loop
 from .config import Config
 from .handler import running_leg
-from .keys import clean_key, flow_id, record_info
+from .idempotency import clean_key, flow_id, record_info
 from .ledger.claims import LegStart
 from .ledger.ledger import Ledger, unknown
 from .ledger.moves import Attempt, LegResult

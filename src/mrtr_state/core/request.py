@@ -31,7 +31,7 @@ class Request:
     """What tells a resend from another answer."""
     asker: LegacyAsker | None = None
     """On an older session that can be asked."""
-    is_copied: bool = False
+    token_is_code: bool = False
     """Whether a model has copied its token into an argument. Only one that was issued for that is good there."""
     needs_tool: bool = True
     """Whether it fails if the tool's definition cannot be looked up."""
@@ -46,7 +46,7 @@ class Request:
     audit: Audit | None = None
 
     @property
-    def ledger(self) -> Ledger | None:
+    def single_use_ledger(self) -> Ledger | None:
         """`None` if the flow is not single-use."""
         return self.config.ledger if self.attempt or self.policy.single_use else None
 
@@ -66,7 +66,7 @@ class FlowReport(Value, frozen=True):
     """The question in `reply`."""
     rejected: bool = False
     """Whether an earlier answer no longer holds."""
-    harmless: bool = False
+    failed_without_effect: bool = False
     """Whether the handler failed in a step that did not act, whatever the framework makes of that."""
     resumable: bool = False
     """Whether it failed in a step that a retry may try again."""
@@ -113,7 +113,10 @@ class Extension:
         return proceed()
 
     def around_leg(self, leg: Leg, proceed: Proceed) -> Awaitable[LegResult]:
-        """Inside the claim, if there is one. An exception before `proceed` gives the claim back."""
+        """Inside the claim, if there is one. An exception before `proceed` gives the claim back.
+
+        If `leg.failure` is set, `proceed` returns that, and runs no handler.
+        """
         return proceed()
 
     def list_tools(self, call: Call, policy: Policy) -> Mapping[str, Any] | None:

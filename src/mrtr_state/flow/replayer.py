@@ -131,7 +131,7 @@ class Replayer:
         self._check_nothing_skipped("The handler returned", excused=self._declined and not owed)
 
     def _begin_step(self, key: str) -> None:
-        if not self.leg.request.ledger:
+        if not self.leg.request.single_use_ledger:
             raise FlowError(f"Step {key!r} needs single use: a store, and a policy without single_use=False.")
         if not self.sequencer.cleaning_up:
             self._check_nothing_skipped(f"Step {key!r} was reached", excused=False)

@@ -92,7 +92,7 @@ class FlowRunner:
             elif steps:
                 harmless = error is steps.harmless and self._journal.effect() is Effect.NONE
                 resumable = error is steps.repeatable and not harmless
-                report = replace(report, harmless=harmless, resumable=resumable)
+                report = replace(report, failed_without_effect=harmless, resumable=resumable)
             if not isinstance(error, Declined | NoEffect | Refused | FlowError):
                 raise
             if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.

@@ -145,8 +145,8 @@ class Steps:
         )
 
     def _now(self) -> int:
-        assert self._leg.request.ledger
-        return self._leg.request.ledger.now()
+        assert self._leg.request.single_use_ledger
+        return self._leg.request.single_use_ledger.now()
 
 
 def _text(key: str) -> str:

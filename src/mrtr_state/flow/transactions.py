@@ -28,8 +28,8 @@ def transaction(
         )
 
     async def action() -> str:
-        assert leg.request.ledger
-        ring, id = leg.request.ledger.records.ring, digest("receipt", leg.seed.hex(), key)
+        assert leg.request.single_use_ledger
+        ring, id = leg.request.single_use_ledger.records.ring, digest("receipt", leg.seed.hex(), key)
         purpose = b"mrtr-state receipt " + id
         work = receipts.Work(
             id.hex(),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core.admission import log_invalid_token, with_tool
-from ..core.keys import without_arguments
+from ..core.idempotency import without_arguments
 from ..core.ledger.moves import LegResult
 from ..core.policy import Policy, is_placeholder
 from ..core.protocol import Call, Effect, InvalidState, Json, Refused, is_modern, outcomes
@@ -58,13 +58,13 @@ async def redeem(request: Request, proceed: Proceed) -> LegResult:
     can_be_asked = request.can_ask(form())
     if code is None or request.token is not None or (can_be_asked and is_modern(request.call)):
         return await proceed()
-    request.token, request.is_copied = code, True
+    request.token, request.token_is_code = code, True
     request.answers, request.answers_digest = {KEY: YES}, ANSWERED
     try:
         return await _as_second_call(request.call, proceed)
     except InvalidState as invalid:
         if can_be_asked and request.attempt is None:  # An older client gets a code if it refuses to be asked.
-            request.token, request.is_copied = None, False
+            request.token, request.token_is_code = None, False
             request.answers, request.answers_digest = None, b""
             return await proceed()
         log_invalid_token(request.config, request.call, invalid)
@@ -116,7 +116,7 @@ def unmarked(result: LegResult) -> LegResult:
 
 
 def _is_pending(result: LegResult) -> bool:
-    return result.reply is not None and outcomes.is_question(result.reply) and META in result.reply["result"]
+    return result.reply is not None and META in result.reply.get("result", ()) and outcomes.is_question(result.reply)
 
 
 def _handed_out(call: Call, result: Json) -> Json:

@@ -44,7 +44,7 @@ class Gate(Extension):
         return codes.for_client(request, result)
 
     async def around_leg(self, leg: Leg, proceed: Proceed) -> LegResult:
-        if leg.start.continuation.is_extensions or _applies_to(leg.request):
+        if leg.start.continuation.is_of_an_extension or _applies_to(leg.request):
             return await _Gating(leg, proceed).run()
         return codes.unmarked(await proceed())
 
@@ -77,7 +77,7 @@ class _Gating:
         request, answers = self._request, self._leg.call.answers or {}
         if answers.get(KEY) != YES:
             return await self._no(asked)
-        is_relay_forbidden = request.is_copied and not request.policy.relay
+        is_relay_forbidden = request.token_is_code and not request.policy.relay
         if is_relay_forbidden and await confirmation(request.call, request.policy):
             return self._unasked()
         # The handler gets an ordinary first leg.
@@ -122,7 +122,7 @@ class _Gating:
         dead = self._start.dead
         if dead is None:
             return self._start.continuation.saw
-        if dead.checkpoint:  # It held the window, so whoever came after it was asked. It must finish what it began.
+        if dead.checkpoint:  # It has held the window, and must finish what it began.
             return None
         saw = dead.continuation.saw if dead.continuation else None
         return b"" if saw is None else saw

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.ledger.claims import Claim
-from ..core.ledger.endings import kept_reply
+from ..core.ledger.endings import encode_reply
 from ..core.ledger.ledger import LOOKS, Ledger
 from ..core.ledger.moves import LegResult
 from ..core.ledger.records import Record, StoredRecord
@@ -93,8 +93,8 @@ class Window:
         reply = result.reply["result"]
         kept = {"isError": bool(reply.get("isError")), "task": outcomes.is_task(result.reply) or "task" in reply}
         if self._keeps_content and isinstance(reply.get("content"), list):
-            return kept_reply({"result": {**kept, "content": reply["content"]}}) or kept_reply({"result": kept})
-        return kept_reply({"result": kept})
+            return encode_reply({"result": {**kept, "content": reply["content"]}}) or encode_reply({"result": kept})
+        return encode_reply({"result": kept})
 
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._ledger.wait

@@ -35,7 +35,7 @@ def shown(state: TaskState, task: Json) -> Json:
         if key in state.again:
             left[state.again[key][0]] = with_reason(request, state.again[key][1])
         elif key not in state.held and key not in state.closed:
-            left[key] = request
+            left[state.key_prefix + key] = request
     return {**bare, "inputRequests": left} if left else {**bare, "status": "working"}
 
 
@@ -48,7 +48,7 @@ def is_whole(state: TaskState, task: Json) -> bool:
 def cancelled(state: TaskState) -> Json:
     """The changes to the state when its owner asks it to stop. From then on, no earlier answer goes to the server."""
     again = state.again | _under_new_keys(state.held)
-    return {"cancelled": True, "withheld": (*state.withheld, *state.won), "won": {}, "held": {}, "again": again}
+    return {"withheld": (*state.withheld, *state.won), "won": {}, "held": {}, "again": again}
 
 
 def reopened(state: TaskState, keys: Collection[str]) -> Json:
@@ -89,7 +89,7 @@ async def judged(state: TaskState, requests: Json, responses: Any, call: Call, p
     requests = {key: request for key, request in requests.items() if key not in state.closed}
     held = {key: answer for key, answer in state.held.items() if key in requests}
     again = {key: alias for key, alias in state.again.items() if key in requests}
-    names = {key: again[key][0] if key in again else key for key in requests if key not in held}
+    names = {key: again[key][0] if key in again else state.key_prefix + key for key in requests if key not in held}
     fresh = {key: responses[name] for key, name in names.items() if name in responses}
     if state.gave_up or not (fresh or (held and not names)):
         return {}

@@ -9,9 +9,10 @@ from ..core.protocol import Call, Effect, Json, Refused, jsontext, outcomes, rep
 from ..core.request import Extension, Leg, Proceed, Request
 from ..core.telemetry import log
 from ..core.transport import Transport
-from .origin import Origins, with_margin
+from .origin import Origins
 from .requests import TaskRequest
-from .state import TaskRecords
+from .runs import Runs
+from .state import TaskRecords, with_margin
 from .wire import without_the_extension
 
 
@@ -23,7 +24,8 @@ class Tasks(Extension):
         self._has_warned = not config.tasks
         if config.ledger:
             self.ledger, self.records = config.ledger, TaskRecords(config, config.ledger)
-            self.origins = Origins(self.records, self.ledger)
+            self.runs = Runs(self.records, self.ledger.records)
+            self.origins = Origins(self.records, self.runs, self.ledger)
 
     def serve(self, sent: Call, transport: Transport) -> Awaitable[Json]:
         """A request about a task."""
@@ -61,7 +63,7 @@ class Tasks(Extension):
         dead, continuation = leg.start.dead, leg.start.continuation
         if dead and dead.checkpoint:
             return dead
-        if self.guarded and not (continuation.is_blank or continuation.is_extensions):
+        if self.guarded and not (continuation.is_blank or continuation.is_of_an_extension):
             leg.call = without_the_extension(leg.call)
         return None
 
@@ -73,7 +75,7 @@ class Tasks(Extension):
         if claim:
             await claim.record_handle(jsontext.dumps(handle), with_margin(record.retain) if retain else 0)
         if inherited:
-            await self.origins.pass_on(inherited, id, record)
+            await self.runs.inherit(id, record, inherited)
         await self.records.create(id, record)
 
     def _requests(self, sent: Call, transport: Transport) -> TaskRequest:

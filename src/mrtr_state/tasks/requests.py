@@ -93,7 +93,7 @@ class TaskRequest:
         return {}
 
     async def _gone(self, flow: bytes, id: str, task: Task | None) -> Json | None:
-        if await self._origins.mark_gone(flow, id, task):
+        if await self._origins.mark_gone(flow, id, task, has_queue=self._transport.has_guarded_worker):
             raise unknown(flow, "its task is gone", "It started a task, which is gone.")
         return None
 
@@ -150,10 +150,11 @@ class TaskRequest:
         task, reply = await self._look_up(task)
         if "error" in reply:
             return reply
-        try:
-            await self._records.update(task, answers.cancelled)
-        except Refused:
-            raise Refused("in_progress", "The task has not been asked to stop yet.") from None
+        if task.state.won or task.state.held:
+            try:
+                await self._records.update(task, answers.cancelled)
+            except Refused:
+                raise Refused("in_progress", "The task has not been asked to stop yet.") from None
         return await self._transport.forward(self._sent)
 
     async def _update(self, task: Task | None, origin: Request, responses: Any, send: Send) -> Json:
@@ -205,7 +206,7 @@ class TaskRequest:
         if _is_gone(task, reply):
             if task.key_record:
                 with contextlib.suppress(Refused):
-                    await self._origins.mark_gone(task.key_record, task.id, task)
+                    await self._gone(task.key_record, task.id, task)
             return task, reply if "error" in reply else NOT_FOUND
         if "result" in reply:
             task = await self._origins.renew(task, lifetime(reply["result"]))

@@ -8,12 +8,14 @@ from typing import Any
 import msgspec
 
 from ..core.config import Config
-from ..core.keys import record_info
+from ..core.idempotency import record_info
 from ..core.ledger.ledger import LOOKS, Ledger
 from ..core.ledger.records import Record, StoredRecord
 from ..core.protocol import CAPABILITIES, Call, Json, Refused, Value, jsontext, replace
 from ..core.tokens import Binding, digest, text_digest
 
+RENEWALS = 8
+"""In one lifetime of a task. Its key and its runs are kept longer by the time between two."""
 SHORTEST_LIFETIME = 86_400
 _FOR_EVER = 1000 * 365 * 86_400
 
@@ -55,10 +57,10 @@ class TaskState(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number of the latest run of its function, where the guard stands in the worker."""
     acted: bool = False
     """Whether a step had begun before that run."""
-    cancelled: bool = False
-    """Whether its owner has asked it to stop."""
+    key_prefix: str = ""
+    """Before its questions' keys, if an older task had its id. An answer that was meant for that one then fits none."""
     withheld: tuple[str, ...] = ()
-    """Keys that had been won by then. Their answers are not sent again."""
+    """Keys that had been won when its owner asked it to stop. Their answers are not sent again."""
 
 
 class Task(Value, frozen=True):
@@ -110,6 +112,8 @@ class TaskRecords:
         version = os.urandom(16)
         found = await self._records.swap(self.key(id), None, version, record)
         if found is not True:  # A server that has restarted may use an id again.
+            state = replace(_load(record), key_prefix=f"{version.hex()[:8]}-")
+            record = replace(record, task=_dump(state))
             found = await self._records.swap(self.key(id), found.version if found else None, version, record)
         if found is not True:
             raise Refused("store_unavailable")
@@ -122,7 +126,7 @@ class TaskRecords:
         seen = await self._records.read(self.key(id))
         if not (seen and seen.record and seen.record.task):
             return None
-        return Task(id, seen, seen.record, msgspec.convert(jsontext.loads(seen.record.task), TaskState))
+        return Task(id, seen, seen.record, _load(seen.record))
 
     async def change(self, task: Task, **changes: Any) -> Task | None:
         """`None` if someone else changed it first."""
@@ -145,6 +149,10 @@ class TaskRecords:
         raise Refused("in_progress")
 
 
+def with_margin(lifetime: float) -> float:
+    return lifetime + lifetime / RENEWALS
+
+
 def lifetime(account: Json) -> float:
     """For how long to keep a task, by the server's word. A task can outlive its `ttlMs`, so the margin is wide."""
     stated = account.get("ttlMs")
@@ -158,6 +166,11 @@ def _created(account: Json) -> float | None:
         return datetime.fromisoformat(account["createdAt"]).timestamp()
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def _load(record: TaskRecord) -> TaskState:
+    assert record.task
+    return msgspec.convert(jsontext.loads(record.task), TaskState)
 
 
 def _dump(state: TaskState) -> bytes:

@@ -13,19 +13,18 @@ from typing import Any
 import msgspec
 
 from ..core.audit import Audit
-from ..core.keys import record_info
+from ..core.idempotency import record_info
 from ..core.ledger.claims import LegStart
 from ..core.ledger.moves import Attempt, LegResult
 from ..core.ledger.revisions import allow_retry
 from ..core.leg import run_leg
-from ..core.protocol import Call, Effect, InvalidState, Json, Refused, jsontext, outcomes, replace
+from ..core.protocol import Call, Effect, InvalidState, Json, Refused, outcomes, replace
 from ..core.questions import Asking
 from ..core.request import Request
 from ..core.tokens import Continuation, from_base64, pack, to_base64
 from ..core.transport import Transport
 from .extension import Tasks
-from .origin import with_margin
-from .state import Task
+from .state import Task, with_margin
 
 _RECORD_WAIT = 5  # seconds
 _unpack = msgspec.msgpack.Decoder(Continuation).decode
@@ -55,7 +54,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> Leg
         refused: Refused | None = None
         try:
             if task := await tasks.records.load(delivery.task):  # The worker can be ahead of the record.
-                return await _Run(tasks, task, delivery, transport).run()
+                return await _Delivering(tasks, task, delivery, transport).run()
         except Refused as error:
             refused = error
         if refused and refused.reason == "in_progress":  # Another delivery has it, for however long.
@@ -70,7 +69,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> Leg
 
 
 @dataclass(frozen=True, repr=False)
-class _Run:
+class _Delivering:
     tasks: Tasks
     task: Task
     delivery: Delivery
@@ -78,8 +77,9 @@ class _Run:
 
     async def run(self) -> LegResult:
         task, number = self.task, self.delivery.number
-        if task.seen.doubtful and await self.tasks.ledger.records.read(self._id(number)) is None:
-            raise Refused("outcome_unknown", "The store may have lost the record of its task's run.")
+        may_have_lost_its_record = task.seen.doubtful or number < task.state.run
+        if may_have_lost_its_record and (await self.tasks.runs.read(task.id, number)).seen is None:
+            await self.tasks.runs.bar(task.id, number, task, task.key_record)
         if task.state.run < number:
             acted = task.state.acted or self._had_acted()
             task = await self.tasks.records.update(task, lambda state: {"run": max(state.run, number), "acted": acted})
@@ -95,14 +95,14 @@ class _Run:
 
     async def _give_up(self, task: Task, refused: Refused) -> LegResult:
         """The queue will not come to this run again, so its record must not wait for that."""
-        records, flow = self.tasks.ledger.records, self._id(self.delivery.number)
-        await self.tasks.origins.take_back(task, await records.read(flow))
-        seen = await records.read(flow)
-        if seen and seen.alive:
+        runs, number = self.tasks.runs, self.delivery.number
+        await self.tasks.origins.take_back(task, await runs.read(task.id, number))
+        run = await runs.read(task.id, number)
+        if run.is_alive:
             raise Refused("in_progress")
-        if not (seen and seen.record and seen.record.handle_in_doubt and seen.record.reply):
+        if not run.is_stopped:
             raise refused
-        return LegResult(jsontext.loads(seen.record.reply), Effect.UNKNOWN)
+        return LegResult(run.reply, Effect.UNKNOWN)
 
     def _had_acted(self) -> bool:
         try:

@@ -183,3 +183,26 @@ async def test_an_inherited_checkpoint_lasts_while_its_task_waits_in_the_queue(s
         await scene.task("get", second)
     scene.go_on_with("block")
     assert ((await scene.result(second)).text, scene.effects) == ("Paid", ["hold", "pay", "block"])
+
+
+@pytest.mark.parametrize("release", ["tasks", LAST_RELEASE])
+async def test_a_task_that_finished_unseen_stays_shut_once_its_server_has_forgotten_it(scene, redis_url, release):
+    first = scene.start_a_cashier(redis_url, release=release)
+    handle = await scene.call(arguments := KEYED | {"questions": 1})
+    await scene.task("update", handle, inputResponses=answers(await scene.at_rest(handle), True))
+    await until(lambda: "pay" in scene.effects)
+    await asyncio.sleep(1)  # for its run to be recorded
+    first.kill()
+    scene.start_a_cashier(redis_url)
+    forget(redis_url, handle)
+    assert (await scene.call(arguments)).reason == "outcome_unknown"
+    assert "would run again" in scene.operator("free", scene.stuck()[0]["record"]).stderr
+
+
+async def test_a_checkpoint_comes_back_from_a_task_that_was_never_recorded(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    await dies_in_its_second_step(scene, KEYED, "after")
+    scene.operator("settle", scene.stuck()[0]["record"], "pay", "--ran", "null")
+    scene.fault("request lost", 3)  # after the claim, the handle and the inherited run
+    await scene.call(arguments := KEYED | {"questions": 1})
+    assert ((await scene.result(await scene.call(arguments))).text, scene.effects) == ("Paid", ["hold", "pay"])

@@ -118,3 +118,12 @@ async def test_free_refuses_the_key_of_an_unrecorded_task_that_the_server_still_
     await scene.call(arguments := KEYED | {"questions": 1})
     assert "may still be running" in (await scene.call(arguments)).text
     assert "It made a task" in scene.operator("free", scene.stuck()[0]["record"]).stderr
+
+
+async def test_a_yes_to_a_forgotten_task_does_not_reach_a_newer_one_with_its_id(scene):
+    handle = await scene.call({"order": "A", "ttlMs": 60_000, "questions": 1})
+    asked = await scene.task("get", handle)
+    scene.tell_the_depot({"restart": True})
+    await scene.call({"order": "B", "ttlMs": 60_000, "questions": 1})
+    await scene.task("update", handle, inputResponses=answers(asked, True))
+    assert scene.effects == []

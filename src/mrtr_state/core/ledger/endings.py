@@ -30,7 +30,7 @@ async def try_to_finish(claim: Claim, version: bytes, record: Record | None) -> 
     return False
 
 
-def refuse_if_untrue_by_now(start: LegStart, how: Close, result: LegResult, record: Record) -> None:
+def refuse_if_reply_may_mislead(start: LegStart, how: Close, result: LegResult, record: Record) -> None:
     """The leg's end is not recorded, so a successor may go on with it. Most replies are true all the same."""
     assert start.claim
     if how is Close.GIVE_BACK and leaves_answers(start):
@@ -52,14 +52,14 @@ def leaves_answers(start: LegStart) -> bool:
 def _ended(record: Record, phase: Literal["ended", "freed"], reply: Json | None) -> Record:
     summary = None if outcomes.is_success(reply) else summary_of(record)
     record = replace(record, continuation=None, answers=None, checkpoint=summary, handle_in_doubt=False)
-    return replace(record, phase=phase, reply=kept_reply(reply))
+    return replace(record, phase=phase, reply=encode_reply(reply))
 
 
 def summary_of(record: Record) -> Checkpoint | None:
     return record.checkpoint.summary() if record.checkpoint else None
 
 
-def kept_reply(reply: Json | None) -> bytes | None:
+def encode_reply(reply: Json | None) -> bytes | None:
     """`None` if it is too large, or no JSON."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         if reply is not None and len(data := jsontext.dumps(reply)) <= limits.REPLY_BYTES:

@@ -13,7 +13,14 @@ from ..telemetry import log
 from ..tokens import TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
 from .background import Background, Waiting
 from .claims import Claim, LegStart
-from .endings import answer_in_doubt, last_record, leaves_answers, refuse_if_untrue_by_now, summary_of, try_to_finish
+from .endings import (
+    answer_in_doubt,
+    last_record,
+    leaves_answers,
+    refuse_if_reply_may_mislead,
+    summary_of,
+    try_to_finish,
+)
 from .moves import Attempt, Close, LegResult, Move, close, decide, may_go_on, standing
 from .rate import Rate
 from .records import AssumedRecord, Known, Record, RecordInfo, Records, StoredRecord, open_version
@@ -112,7 +119,7 @@ class Ledger:
                     None if isinstance(error, Refused) else outcomes.crash(), Effect.UNKNOWN, error=error
                 )
             try:
-                result = await self._close(start.claim, start, result)
+                result = await self._close(start, result)
             except Refused as refused:
                 result = LegResult(None, result.effect, error=refused)
         else:
@@ -151,7 +158,7 @@ class Ledger:
                     start = self._start(attempt, known, taken_over=move is Move.TAKE_OVER)
                     if (found := await self._acquire(start, attempt, known)) is True:
                         return start
-                case Move.ASK_AGAIN, StoredRecord(version, Record() as record):
+                case Move.REISSUE, StoredRecord(version, Record() as record):
                     record, reply = self._with_token(flow, record, _open_question(record))
                     if (found := await self.records.swap(flow, version, version, record, claim=True)) is True:
                         return reply
@@ -219,8 +226,10 @@ class Ledger:
             continuation, answers = dead.continuation, json.loads(dead.answers)
         return LegStart(continuation.after(Effect.STARTED), answers, self.new_claim(flow, known, record), dead)
 
-    async def _close(self, claim: Claim, start: LegStart, result: LegResult) -> LegResult:
+    async def _close(self, start: LegStart, result: LegResult) -> LegResult:
         """End a flow's claim in the way that `close` decides."""
+        claim = start.claim
+        assert claim
         is_blind = start.dead is not None and not start.dead.resumes
         how, effect = close(result, start.continuation.effect, blind=is_blind)
         if how is Close.ASK:
@@ -229,7 +238,7 @@ class Ledger:
         record = last_record(claim, how, result)
         last_write = claim.restored() if how is Close.GIVE_BACK else (os.urandom(16), record)
         if not await try_to_finish(claim, *last_write):
-            refuse_if_untrue_by_now(start, how, result, record)
+            refuse_if_reply_may_mislead(start, how, result, record)
         if how is Close.ABANDON:
             raise self._abandoned(claim.flow, record, result)
         return LegResult(result.reply, result.effect if how is Close.GIVE_BACK else effect, error=result.error)
@@ -268,7 +277,7 @@ class Ledger:
         return milliseconds(self.clock())
 
     def _expired(self, token: Token | None) -> bool:
-        return token is not None and self.now() >= token.expires
+        return token is not None and token.has_expired(self.now())
 
 
 def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Exception:
@@ -286,8 +295,8 @@ def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Excepti
 
 
 def _open_question(record: Record) -> Json:
-    if record.reply:
-        return dict(jsontext.loads(record.reply))
+    if reply := record.kept_reply():
+        return reply
     # A claim that was given back restored the record from its token, which holds only the questions.
     assert record.continuation
     questions, kept = jsontext.loads(record.continuation.questions), jsontext.loads(record.continuation.kept)

@@ -30,15 +30,17 @@ class Attempt(Value, frozen=True):
     """Whether its handler is known to have all its effects in steps."""
 
 
-Move = Enum("Move", "CLAIM TAKE_OVER ASK_AGAIN REPLAY WAIT INVALID ANSWERED CONFLICT UNKNOWN")
-CLAIM, TAKE_OVER, ASK_AGAIN, REPLAY, WAIT, INVALID, ANSWERED, CONFLICT, UNKNOWN = Move
+Move = Enum("Move", "CLAIM TAKE_OVER REISSUE REPLAY WAIT INVALID ANSWERED CONFLICT UNKNOWN")
+CLAIM, TAKE_OVER, REISSUE, REPLAY, WAIT, INVALID, ANSWERED, CONFLICT, UNKNOWN = Move
 
 # A resend has the ticket and the answers of the latest leg. A retry has a key and the same arguments.
+# A leg is dead once its lease has run out, and `may_go_on` says whether it can be taken over. A record is doubtful if
+# the store may have rolled it back. REISSUE hands out the open question again.
 # fmt: off
 _COLUMNS =             ("answer", "resend",  "expired", "other token", "retry",   "other arguments")
 _MOVES = {
     "missing":         (INVALID,  INVALID,   INVALID,   INVALID,       CLAIM,     CLAIM),
-    "open":            (CLAIM,    REPLAY,    INVALID,   ANSWERED,      ASK_AGAIN, CONFLICT),
+    "open":            (CLAIM,    REPLAY,    INVALID,   ANSWERED,      REISSUE,   CONFLICT),
     "running":         (ANSWERED, WAIT,      INVALID,   ANSWERED,      WAIT,      CONFLICT),
     "dead":            (ANSWERED, UNKNOWN,   INVALID,   ANSWERED,      UNKNOWN,   CONFLICT),
     "dead, may go on": (ANSWERED, TAKE_OVER, INVALID,   ANSWERED,      TAKE_OVER, CONFLICT),
@@ -52,7 +54,7 @@ _MOVES = {
 
 
 def decide(attempt: Attempt, known: Known, now: int) -> Move:
-    expired = attempt.token is not None and now >= attempt.token.expires
+    expired = attempt.token is not None and attempt.token.has_expired(now)
     record = known.record if known else None
     goes_on = record is not None and not expired and may_go_on(record, now, may_rerun=attempt.may_rerun)
     return _MOVES[standing(known, goes_on=goes_on)][_COLUMNS.index(_column(attempt, record, expired))]
@@ -93,8 +95,7 @@ def standing(known: Known, *, goes_on: bool = False) -> str:
 def _column(attempt: Attempt, record: Record | None, expired: bool) -> str:
     if attempt.token is None:
         return "retry" if record and record.binding == attempt.binding else "other arguments"
-    is_of_the_latest_leg = record is not None and record.spent[-1:] == (attempt.token.ticket,)
-    if record and is_of_the_latest_leg and record.answered == attempt.answered:
+    if record and record.spent[-1:] == (attempt.token.ticket,) and record.answered == attempt.answered:
         return "resend"
     if expired:
         return "expired"

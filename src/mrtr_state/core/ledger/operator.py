@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 
-from ..protocol import Json, jsontext, limits, outcomes, replace
+from ..protocol import Json, limits, outcomes, replace
 from .moves import may_forget, may_go_on, standing
 from .records import Record, Records, Resolution, StoredRecord
 
@@ -78,11 +78,11 @@ async def settle(
         )
     if not (checkpoint := record.checkpoint) or checkpoint.state is None:
         raise ValueError("That leg left no checkpoint to go on from. Finish or undo its work by hand, or use `free`.")
-    if checkpoint.doubt is not None and step != checkpoint.doubt and step.strip() != checkpoint.doubt.strip():
+    if checkpoint.doubt is not None and step.strip() != checkpoint.doubt.strip():
         raise ValueError(f"The step in doubt is {checkpoint.doubt!r}. Nothing was changed.")
     if checkpoint.doubt is None and (result is not None or step in checkpoint.finished):
         raise ValueError("No step is in doubt. To let the flow go on, name its next step with --not-run.")
-    if not record.retain and now >= record.expires:
+    if not record.can_be_asked_for(now):
         raise ValueError(
             "No request can come for it any more: it has no key, and its token has expired. Finish it by hand."
         )
@@ -107,8 +107,9 @@ async def _find(records: Records, flow: bytes) -> tuple[bytes, StoredRecord | No
 
 
 def _has_failed(seen: StoredRecord) -> bool:
-    reply = _reply(seen)
-    return bool(seen.record and seen.record.handle_in_doubt) or (bool(reply) and outcomes.is_failure(reply))
+    reply = seen.record.kept_reply() if seen.record else None
+    is_failure = reply is not None and outcomes.is_failure(reply)
+    return is_failure or (seen.record is not None and seen.record.handle_in_doubt)
 
 
 def _phase(seen: StoredRecord, now: int) -> str:
@@ -117,17 +118,13 @@ def _phase(seen: StoredRecord, now: int) -> str:
         return "task"
     if seen.doubtful and row not in ("ended", "running", "unreadable"):
         return "rolled back"
-    if record and row == "dead" and may_go_on(record, now) and (record.retain or now < record.expires):
+    if record and row == "dead" and may_go_on(record, now) and record.can_be_asked_for(now):
         return "settled" if record.checkpoint and record.checkpoint.ruling else "resumable"
     if row == "ended" and record and record.handle_in_doubt:
         return "unknown"
-    if row == "ended" and (reply := _reply(seen)) and outcomes.is_failure(reply):
+    if row == "ended" and record and (reply := record.kept_reply()) and outcomes.is_failure(reply):
         return "unknown" if outcomes.label(reply) == "outcome_unknown" else "failed"
     return row
-
-
-def _reply(seen: StoredRecord | None) -> Json:
-    return dict(jsontext.loads(seen.record.reply)) if seen and seen.record and seen.record.reply else {}
 
 
 def _done(record: Record) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..protocol import InvalidState, Refused, Value, replace
+from ..protocol import InvalidState, Json, Refused, Value, jsontext, replace
 from ..store import Entry, Store, StoreError, StoreFull
 from ..telemetry import add_store_time, log
 from ..tokens import Binding, Continuation, KeyRing, Token, pack
@@ -68,7 +68,7 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     phase: Literal["open", "running", "ended", "freed"]
     binding: Binding
     retain: float
-    """0 for a flow without an idempotency key."""
+    """Seconds to keep it once it has ended. 0 for a flow without an idempotency key."""
     ticket: bytes = b""
     """Of the open question."""
     expires: int = 0
@@ -78,7 +78,7 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     spent: tuple[bytes, ...] = ()
     """Tickets that were answered, the latest last."""
     answered: bytes = b""
-    """The digest of the answers that came with the latest spent ticket."""
+    """The digest of the answers that came with the latest spent ticket. Of a task's run, the queue's attempt."""
     reply: bytes | None = None
     """JSON: the latest leg's reply."""
     lease: float = 0
@@ -98,6 +98,13 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """Of a task's run: the record that has taken over its checkpoint."""
     last_flow: bytes = b""
     """Of a repeat window: a digest that tells which flow made its latest call."""
+
+    def kept_reply(self) -> Json | None:
+        return dict(jsontext.loads(self.reply)) if self.reply else None
+
+    def can_be_asked_for(self, now: int) -> bool:
+        """Whether a request can still come for it: one with its key, or with a token that has not expired."""
+        return self.retain > 0 or now < self.expires
 
     def token(self, flow: bytes, ticket: bytes) -> Token:
         return Token(flow, ticket, self.expires, self.binding, self.retain, self.continuation)

@@ -52,5 +52,5 @@ async def revise_handle(records: Records, flow: bytes, task: str, change: Callab
 
 
 def _holds_handle(record: Record, task: str) -> bool:
-    reply = jsontext.loads(record.reply) if record.reply else {}
+    reply = record.kept_reply() or {}
     return outcomes.is_task(reply) and reply["result"]["taskId"] == task

@@ -62,16 +62,13 @@ def is_reply(value: object) -> bool:
 
 
 def is_question(reply: Json) -> bool:
-    return _result_type(reply) == "input_required"
+    result = reply.get("result")  # That of a `Guard.once` may be any JSON.
+    return isinstance(result, dict) and result.get("resultType") == "input_required"
 
 
 def is_task(reply: Json) -> bool:
-    return _result_type(reply) == "task" and isinstance(reply["result"].get("taskId"), str)
-
-
-def _result_type(reply: Json) -> object:
-    result = reply.get("result")  # That of a `Guard.once` may be any JSON.
-    return result.get("resultType") if isinstance(result, dict) else None
+    result = reply.get("result")
+    return isinstance(result, dict) and result.get("resultType") == "task" and isinstance(result.get("taskId"), str)
 
 
 def is_failure(reply: Json) -> bool:

@@ -29,7 +29,7 @@ class Effect(IntEnum):
     """In rising order, so that `max` joins two."""
 
     NOT_REACHED = 0
-    """This request did not get to its handler."""
+    """This request did not get to its handler, by the guard's own knowledge or the server's word."""
     NONE = 1
     """The flow is known to have done nothing."""
     UNKNOWN = 2

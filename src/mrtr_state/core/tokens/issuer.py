@@ -57,12 +57,12 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
         return self.state is None and self.questions == b"{}"
 
     @property
-    def is_extensions(self) -> bool:
+    def is_of_an_extension(self) -> bool:
         """Whether its question is an extension's, and not the handler's."""
         return self.state is not None and self.state.startswith(EXTENSION_STATE)
 
     @property
-    def is_copied(self) -> bool:
+    def was_issued_as_code(self) -> bool:
         """Whether a model will copy its token, which must then be short."""
         return self.state is not None and self.state.startswith(COPIED_STATE)
 
@@ -78,6 +78,13 @@ class Token(msgspec.Struct, array_like=True, frozen=True):
     binding: Binding
     retain: float
     continuation: Continuation | None
+
+    @property
+    def is_reusable(self) -> bool:
+        return not self.flow
+
+    def has_expired(self, now: int) -> bool:
+        return now >= self.expires
 
 
 class Pointer(NamedTuple):
@@ -96,10 +103,10 @@ class Issuer:
 
     def points_to(self, continuation: Continuation | None) -> bool:
         """Whether its token is opaque, so that the record must keep it."""
-        return self.opaque or (continuation is not None and continuation.is_copied)
+        return self.opaque or (continuation is not None and continuation.was_issued_as_code)
 
     def issue(self, token: Token) -> str:
-        if token.flow and self.points_to(token.continuation):
+        if not token.is_reusable and self.points_to(token.continuation):
             return to_base64(KEYLESS_HEADER + token.flow + token.ticket)
         return to_base64(self._ring.encrypt(_PURPOSE, pack(token)))
 
