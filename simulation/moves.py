@@ -227,11 +227,7 @@ async def the_server_restarts(stage: Stage) -> None:
 
 @_move(OF_THE_WORLD)
 async def the_server_rejects_a_call(stage: Stage, why: str) -> None:
-    has_session = stage.world.settings.way == "asgi" and all(
-        each.kind.startswith("older") for each in stage.clients.values()
-    )
-    if why != "session" or has_session:
-        stage.world.upstream.rejects = why
+    stage.world.upstream.rejects = why
 
 
 @_move(OF_THE_WORLD)

@@ -69,7 +69,8 @@ class Upstream:
         return await asyncio.shield(await self._world.faults.trip("server", message["method"], send))
 
     async def _serve(self, method: str, params: Json) -> tuple[int, Json]:
-        if method == "tools/call" and self.rejects:
+        has_session = VERSION not in params.get("_meta", {}) and self._world.settings.way == "asgi"
+        if method == "tools/call" and self.rejects and (has_session or self.rejects != "session"):
             rejection, self.rejects = REJECTIONS[self.rejects], None
             return rejection
         if method == "initialize":

@@ -203,6 +203,6 @@ async def test_a_checkpoint_comes_back_from_a_task_that_was_never_recorded(scene
     scene.start_a_cashier(redis_url)
     await dies_in_its_second_step(scene, KEYED, "after")
     scene.operator("settle", scene.stuck()[0]["record"], "pay", "--ran", "null")
-    scene.fault("request lost", 3)  # after the claim, the handle and the inherited run
+    scene.fault("request lost", 4)  # after two tries to claim, the handle and the inherited run
     await scene.call(arguments := KEYED | {"questions": 1})
     assert ((await scene.result(await scene.call(arguments))).text, scene.effects) == ("Paid", ["hold", "pay"])
