@@ -163,8 +163,9 @@ async def uses_the_key_for_something_else(stage: Stage, client: Client) -> None:
 async def sends_anothers_ids(stage: Stage, client: Client) -> None:
     victim = stage.other_than(client)
     is_stranger = victim.order.user != client.order.user
-    if victim.question and (is_stranger or not victim.task):
-        await client.answer(victim.question)
+    question = victim.question
+    if question and (is_stranger or question.token or question.code):  # A user may answer any task of their own.
+        await client.answer(question)
     if victim.task and is_stranger:
         await client.about_task("get", victim.task)
         for verb in ("get", "result", "list", "cancel"):
