@@ -10,7 +10,8 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
 from examples.rig.wire import Reply
-from mrtr_state import Call, Flow, Guard, Refused, interactive, sql
+from mrtr_state import Call, Flow, Guard, Refused, interactive
+from mrtr_state.flow import receipts
 from mrtr_state.core.tokens.canonical import digest
 from mrtr_state.flow.receipts import RECEIPTS
 from mrtr_state.testing import crashes, run
@@ -84,8 +85,8 @@ async def test_wherever_its_worker_dies_it_has_one_effect(books, kind):
 async def test_of_workers_that_race_over_one_receipt_one_commits(books, level):
     engine = books.engine if "sqlite" in books.url else books.engine.execution_options(isolation_level=level)
     for _ in range(10):
-        work = sql.Work(os.urandom(32).hex(), books.write, lambda value: os.urandom(8))
-        results = await asyncio.gather(*(asyncio.to_thread(sql.run, engine, work) for _ in range(8)))
+        work = receipts.Work(os.urandom(32).hex(), books.write, lambda value: os.urandom(8))
+        results = await asyncio.gather(*(asyncio.to_thread(receipts.run, engine, work) for _ in range(8)))
         assert (len(set(results)), books.take()) == (1, 1)
 
 
@@ -131,7 +132,7 @@ async def test_a_receipt_without_a_usable_result_is_unknown(books, result, text)
     @interactive
     async def refund(flow: Flow):
         with books.engine.begin() as db:
-            id = digest("receipt", flow._playback.turn.seed.hex(), "books").hex()
+            id = digest("receipt", flow._replayer.leg.seed.hex(), "books").hex()
             db.execute(RECEIPTS.insert(), {"id": id, "created": 0, "result": result})
         await flow.transact("books", books.engine, books.write)
 
