@@ -1,0 +1,326 @@
+"""A task that dies or goes missing, and what a retry or an operator can make of it."""
+
+import asyncio
+
+import pytest
+
+from examples.rig.wire import Reply
+from mrtr_state import Call, Flow, interactive
+from mrtr_state.core.ledger import operator
+from mrtr_state.core.protocol.errors import NotRun
+from mrtr_state.tasks.worker import Delivery, deliver
+from tests.desk import CINDER, says
+from tests.unit.tasks.conftest import DECLARED
+
+GONE = {"error": {"code": -32602, "message": "Task not found"}}
+
+
+class Queue:
+    """Each of its tasks has an id of its own. `latest` is the one that a method acts on."""
+
+    def __init__(self, office):
+        self.office, self.desk, self.tasks = office, office.desk, office.endpoint().tasks
+        self.accounts, self.effects, self.stalls = {}, [], True
+        office.has_guarded_worker, office.request = True, self.request
+
+    @property
+    def latest(self):
+        return f"T{self.office.made}"
+
+    @property
+    def records(self):
+        return self.tasks.ledger.records
+
+    @property
+    def key(self):
+        return bytes.fromhex(self.desk.writes[0].id)
+
+    async def request(self, method, params):
+        account = self.accounts.get(params.get("taskId", self.latest))
+        return {"result": account} if account else GONE
+
+    async def call(self, key="k", **arguments):
+        async def make(call):
+            self.office.made += 1
+            self.accounts[self.latest] = {"taskId": self.latest, "status": "working", "ttlMs": 1000}
+            return {"result": {"resultType": "task", **self.accounts[self.latest]}}
+
+        call = Call(
+            "tools/call", "book", {"idempotency_key": key, **arguments}, principal="alice", capabilities=DECLARED
+        )
+        return Reply(await self.office.endpoint().serve(call, self.office.running(make)))
+
+    async def poll(self):
+        call = Call("tasks/get", self.latest, {}, principal="alice", capabilities=DECLARED)
+        return Reply(await self.office.endpoint().serve(call, self.office))
+
+    async def run(self, number=1, state=None, answers=None, *, on=None, handler=None, **more):
+        delivery = Delivery(self.latest, number, state, answers, **more)
+        ending = await deliver(self.office.endpoint(on).tasks, delivery, self.office.running(handler or self.book))
+        return ending.error or Reply(ending.reply)
+
+    async def act(self, what: str) -> str:
+        self.effects.append(what)
+        await asyncio.sleep(5 * (what == "pay" and self.stalls))
+        return what
+
+    async def book(self, call):
+        @interactive(resume=True)
+        async def book(flow: Flow):
+            for step in ("hold", "pay", "mail"):
+                await flow.step(step, self.act, step)
+            return "Booked."
+
+        return says(await book())
+
+    async def crash(self, **options):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(self.run(**options), 1)
+        self.stalls = False
+        await asyncio.sleep(31)
+
+    def end(self, reply):
+        self.accounts[self.latest] |= {"status": "completed", **reply}
+
+    async def die_in_a_step(self):
+        await self.call()
+        await self.crash()
+        self.end(reply := await self.run())
+        return reply
+
+    async def settle(self, record=None):
+        await operator.settle(
+            self.records, record or self.key, "pay", b'"pay"', self.tasks.ledger.now(), rerun_handler=False
+        )
+
+    async def stuck(self):
+        return [each async for each in operator.listing(self, self.tasks.ledger.now()) if each["stuck"]]
+
+    async def scan(self):
+        """A memory store cannot list its records."""
+        for id in map(bytes.fromhex, self.desk.snapshot()):
+            if seen := await self.records.read(id):
+                yield id, seen
+
+    def run_key(self, number=1):
+        return self.tasks.records.run_key(self.latest, number)
+
+    def lose_the_tasks_record(self):
+        del self.desk.store._rows[self.tasks.records.key(self.latest).hex()]
+
+
+@pytest.fixture
+def queue(office):
+    return Queue(office)
+
+
+async def test_a_task_that_dies_in_a_step_names_its_keys_record(queue):
+    reply = await queue.die_in_a_step()
+    assert (reply.reason, queue.key.hex() in reply.text, queue.effects) == ("outcome_unknown", True, ["hold", "pay"])
+
+
+async def test_a_dead_tasks_steps_are_listed_once_under_its_key(queue):
+    await queue.die_in_a_step()
+    listed = [(each["record"], each["steps"]) for each in await queue.stuck()]
+    assert listed == [(queue.key.hex(), {"hold": "finished", "pay": "in doubt"})]
+
+
+async def test_a_dead_task_is_not_made_again_before_it_is_settled(queue, office):
+    await queue.die_in_a_step()
+    assert ((await queue.call()).reason, office.made) == ("outcome_unknown", 1)
+
+
+@pytest.mark.parametrize("named", ["key", "run"])
+async def test_a_settled_task_goes_on_in_a_new_one(queue, office, named):
+    await queue.die_in_a_step()
+    await queue.settle(queue.run_key() if named == "run" else queue.key)
+    await queue.call()
+    assert ((await queue.run()).text, queue.effects, office.made) == ("Booked.", ["hold", "pay", "mail"], 2)
+
+
+async def test_a_checkpoint_that_cannot_be_inherited_lets_no_step_run_again(queue, desk):
+    await queue.die_in_a_step()
+    await queue.settle()
+    await desk.store.swap(queue.tasks.records.run_key("T2", 1).hex(), None, bytes(16), b"taken", 600)
+    replies = [await queue.call(), await queue.run(), await queue.call()]
+    assert ([reply.reason for reply in replies], queue.effects) == (["outcome_unknown"] * 3, ["hold", "pay"])
+
+
+async def test_a_dead_task_without_steps_cannot_be_settled(queue, desk):
+    await queue.call(rounds=0, seconds=5)
+    await queue.crash(handler=desk.handler)
+    await queue.run(handler=desk.handler)
+    with pytest.raises(ValueError, match="no checkpoint"):
+        await queue.settle()
+    assert ((await queue.call(rounds=0, seconds=5)).reason, len(desk.effects)) == ("outcome_unknown", 1)
+
+
+@pytest.mark.parametrize("noticed_by", ["poll", "call"])
+async def test_a_task_that_its_time_limit_ends_can_be_settled(queue, noticed_by):
+    await queue.call()
+    await queue.crash()
+    queue.accounts["T1"] |= {"status": "failed", "error": {"code": -32603, "message": "Too slow."}}
+    await getattr(queue, noticed_by)()
+    await queue.settle()
+    await queue.call()
+    assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
+
+
+async def test_a_cancelled_task_is_not_taken_over_unsettled(queue, office):
+    await queue.call()
+    await queue.crash()
+    queue.accounts["T1"]["status"] = "cancelled"
+    assert ((await queue.call()).result["status"], office.made) == ("cancelled", 1)
+
+
+async def test_a_dropped_task_goes_on_only_once_it_is_settled(queue):
+    await queue.call()
+    await queue.crash()
+    queue.accounts.clear()
+    assert (await queue.call()).reason == "outcome_unknown"
+    await queue.settle()
+    await queue.call()
+    assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
+
+
+async def test_a_dropped_task_that_still_runs_is_in_progress(queue):
+    await queue.call()
+    running = asyncio.create_task(queue.run())
+    await asyncio.sleep(1)
+    queue.accounts.clear()
+    assert ((await queue.call()).reason, (await running).text) == ("in_progress", "Booked.")
+
+
+async def test_a_dropped_task_does_not_begin_after_its_key_is_freed(queue):
+    await queue.call()
+    queue.accounts.clear()
+    await queue.call()
+    await operator.free(queue.records, queue.key)
+    assert ((await queue.run()).reason, queue.effects) == ("outcome_unknown", [])
+
+
+async def test_a_dropped_task_does_not_act_on_a_late_answer(queue, desk):
+    await queue.call()
+    asked = await queue.run(handler=desk.handler)
+    queue.accounts.clear()
+    await queue.call()
+    assert ((await queue.run(2, asked.token, CINDER, handler=desk.handler)).reason, desk.effects) == (
+        "outcome_unknown",
+        [],
+    )
+
+
+async def test_a_dropped_task_that_begins_just_before_it_is_barred_is_in_progress(queue, desk, monkeypatch):
+    await queue.call()
+    queue.accounts.clear()
+    delay(monkeypatch, desk.a.link, queue.run_key(), "after")
+    retry = asyncio.create_task(queue.call())
+    await asyncio.sleep(1)
+    assert ((await queue.run(on=desk.b)).text, (await retry).reason) == ("Booked.", "in_progress")
+
+
+async def test_a_task_without_its_record_is_followed_to_its_last_run(queue, desk):
+    await queue.call(seconds=5)
+    asked = await queue.run(handler=desk.handler)
+    running = asyncio.create_task(queue.run(2, asked.token, CINDER, handler=desk.handler))
+    await asyncio.sleep(1)
+    queue.lose_the_tasks_record()
+    assert ((await queue.call(seconds=5)).reason, (await running).text) == ("in_progress", "effect 0")
+
+
+async def test_the_key_of_a_dropped_task_that_succeeded_is_freed_only_by_force(queue):
+    await queue.call()
+    await queue.run()
+    queue.accounts.clear()
+    await queue.call()
+    with pytest.raises(ValueError, match="--force"):
+        await operator.free(queue.records, queue.key)
+
+
+async def test_the_key_of_an_unrecorded_task_that_may_run_is_freed_only_by_force(queue, office):
+    office.has_guarded_worker = False
+    await queue.call()
+    queue.lose_the_tasks_record()
+    await queue.call()
+    with pytest.raises(ValueError, match="It made a task"):
+        await operator.free(queue.records, queue.key)
+
+
+async def test_a_task_without_a_key_is_listed_when_a_rollback_stops_it(queue, desk):
+    await queue.call(key="")
+    desk.restore(desk.snapshot())
+    reply = await queue.run()
+    listed = [(each["record"], each["name"]) for each in await queue.stuck()]
+    assert (reply.reason, listed, queue.effects) == ("outcome_unknown", [(queue.run_key().hex(), "book")], [])
+
+
+async def test_a_run_whose_record_is_unreadable_runs_nothing(queue, desk):
+    await queue.call()
+    await desk.store.swap(queue.run_key().hex(), None, bytes(16), b"garbled", 600)
+    assert ((await queue.run()).reason, queue.effects) == ("outcome_unknown", [])
+
+
+async def test_a_run_that_did_not_reach_its_handler_can_be_delivered_again(queue):
+    async def unreachable(call):
+        raise NotRun
+
+    await queue.call()
+    assert isinstance(await queue.run(handler=unreachable), NotRun)
+    assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
+
+
+def delay(monkeypatch, link, key, when):
+    """Each read of that record takes two seconds, before or after it reaches the store."""
+    read = link.read
+
+    async def slow(id):
+        await asyncio.sleep(2 * (id == key.hex() and when == "before"))
+        found = await read(id)
+        await asyncio.sleep(2 * (id == key.hex() and when == "after"))
+        return found
+
+    monkeypatch.setattr(link, "read", slow)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_a_delivery_that_gives_up_yields_to_the_queues_retry(queue, desk, monkeypatch, when):
+    await queue.call(rounds=0, seconds=5)
+    await queue.crash(handler=desk.handler)
+    delay(monkeypatch, desk.b.link, queue.run_key(), when)
+    again = asyncio.create_task(queue.run(on=desk.b, handler=desk.handler))
+    await asyncio.sleep(1)
+    retried = await queue.run(attempt=2, handler=desk.handler)
+    assert (retried.text, (await again).text, len(desk.effects)) == ("effect 0", "effect 0", 2)
+
+
+async def test_a_retry_whose_key_passes_from_task_to_task_is_in_progress(queue, office, desk):
+    async def while_another_task_takes_the_key(method, params):
+        del desk.store._rows[queue.key.hex()]
+        await queue.call()
+        queue.lose_the_tasks_record()
+        return {"result": queue.accounts[params["taskId"]]}
+
+    office.has_guarded_worker = False
+    await queue.call()
+    queue.lose_the_tasks_record()
+    office.request = while_another_task_takes_the_key
+    assert ((await queue.call()).reason, office.made) == ("in_progress", 3)
+
+
+async def test_a_flow_that_has_asked_outside_a_task_goes_on_outside_one(queue, office, desk):
+    async def leg(capabilities, **fields):
+        call = Call("tools/call", "book", {}, principal="alice", capabilities=capabilities, **fields)
+        return Reply(await office.endpoint().serve(call, office.running(desk.handler)))
+
+    asked = await leg({"elicitation": {}})
+    await leg(DECLARED, token=asked.token, answers=CINDER)
+    assert (desk.calls[-1].capabilities, desk.effects) == ({"elicitation": {}, "extensions": {}}, ["cinder"])
+
+
+async def test_a_later_leg_that_declares_no_tasks_keeps_its_capabilities(queue, office, desk):
+    async def leg(**fields):
+        call = Call("tools/call", "book", {}, principal="alice", capabilities={"elicitation": {}}, **fields)
+        return Reply(await office.endpoint().serve(call, office.running(desk.handler)))
+
+    await leg(token=(await leg()).token, answers=CINDER)
+    assert (desk.calls[-1].capabilities, desk.effects) == ({"elicitation": {}}, ["cinder"])
