@@ -93,6 +93,8 @@ class Origins:
         if not (run.seen and run.record and run.is_stopped) or run.record.moved_to:
             return False
         await revise_handle(self._records, flow, id, lambda origin: _as_dead_leg(origin, task, run, needs_settling))
+        if await self._records.read(flow) is None:  # The key's record is lost, so the run must stay in the list.
+            return False
         moved = replace(run.record, moved_to=flow, checkpoint=summary_of(run.record))
         await self._records.swap(run.key, run.seen.version, os.urandom(16), moved)
         return True

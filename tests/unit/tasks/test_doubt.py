@@ -324,3 +324,12 @@ async def test_a_later_leg_that_declares_no_tasks_keeps_its_capabilities(queue, 
 
     await leg(token=(await leg()).token, answers=CINDER)
     assert (desk.calls[-1].capabilities, desk.effects) == ({"elicitation": {}}, ["cinder"])
+
+
+async def test_a_run_in_doubt_stays_listed_if_its_keys_record_is_lost(queue, desk):
+    await queue.call()
+    await queue.crash()
+    del desk.store._rows[queue.key.hex()]
+    await queue.run()
+    listed = [record async for record in operator.listing(queue.records, queue.tasks.ledger.now())]
+    assert [record["steps"] for record in listed if record["stuck"]] == [{"hold": "finished", "pay": "in doubt"}]
