@@ -46,6 +46,10 @@ FOUND = {
         Settings(confirm=True, relay=True, client="no elicitation"),
         (GO_ON, GO_ON, ("time passes", "ttl"), ("resends", "ann")),
     ),
+    "a takeover's question does not say that nothing ran": History(
+        Settings(confirm=True, window=True, relay=True, rerun=True, client="no elicitation"),
+        (GO_ON, ("fault", "dies after", "effect", 0), GO_ON),
+    ),
     "a rejection spends no key": History(Settings("wrap", key=True), (("the server rejects a call", "version"), GO_ON)),
     "a rejection opens no window": History(
         Settings("asgi", window=True), (("the server rejects a call", "capability"), GO_ON)

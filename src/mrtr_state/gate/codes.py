@@ -12,6 +12,7 @@ from ..core.request import Proceed, Request
 from ..core.tokens import digest
 from .questions import KEY, YES, Question, form, may_repeat
 from .selection import Selection
+from .wording import CUT_OFF
 
 ARGUMENT = "confirmation_code"
 META = "mrtr-state/confirmation-code"
@@ -125,7 +126,10 @@ def _handed_out(call: Call, result: Json) -> Json:
         f"Ask the user if you are not sure of their answer. For a yes, call again with the same arguments and "
         f'{ARGUMENT}="{code}". For a no, do nothing.\n\n{question}'
     )
-    reply = with_previous_reply(outcomes.refusal(call, Refused("needs_confirmation", detail)), result[META])
+    text = str(Refused("needs_confirmation", detail))
+    if question.startswith(CUT_OFF):  # The usual sentence says that it has not run.
+        text = f"This call needs a yes to the question below. {detail}"
+    reply = with_previous_reply(outcomes.failure(call, text, reason="needs_confirmation"), result[META])
     reply["result"]["_meta"][META] = code
     return reply
 

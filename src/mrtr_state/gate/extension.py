@@ -19,7 +19,7 @@ from . import codes
 from .questions import KEY, YES, GateState, Question, check, confirmation, may_repeat
 from .selection import Selection, matches
 from .window import PreviousCall, Window
-from .wording import repeat_notice
+from .wording import CUT_OFF, repeat_notice
 
 
 class Gate(Extension):
@@ -144,6 +144,8 @@ class _Gating:
     async def _ask(self, question: Question) -> LegResult | None:
         """`None` for a yes that came at once."""
         request = self._request
+        if self._start.dead:
+            question = replace(question, text=f"{CUT_OFF} {question.text}")
         if len(jsontext.dumps(question.requests)) > limits.REPLY_BYTES:
             raise Refused("too_large", "The question before a call may take 1 MiB.")
         if request.can_ask(question.requests):

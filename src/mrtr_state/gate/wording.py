@@ -5,6 +5,8 @@ import json
 from ..core.protocol import Call
 from .window import PreviousCall
 
+CUT_OFF = "An earlier try of this call was cut off, and may have run."
+
 _CHARACTERS = 500  # of one value
 _ARGUMENTS = 40
 _INVISIBLE = frozenset("\u034f\u115f\u1160\u2800\u3164\uffa0")  # Unicode counts these as printable.

@@ -60,6 +60,16 @@ async def test_a_yes_that_a_takeover_may_act_on_is_not_reported_as_untaken(scene
     assert (yes.reason, scene.effects) == ("in_progress", ["pay"])
 
 
+async def test_a_takeover_that_needs_a_new_code_does_not_say_that_nothing_ran(scene):
+    await scene.guard_the_depot("proxy", confirm=True, relay=True, repeat_window=60, rerun_after_crash=True)
+    code = {"confirmation_code": (await scene.call({}, **MUTE)).result["_meta"]["mrtr-state/confirmation-code"]}
+    scene.fault("dies before", 2)  # after its claim, the window's claim and the effect
+    await scene.call(code, **MUTE)
+    await scene.restart_once_dead()
+    again = (await scene.call(code, **MUTE)).text
+    assert ("may have run" in again, "has not run" in again, scene.effects) == (True, False, ["pay"])
+
+
 async def test_a_code_that_is_sent_again_after_ttl_does_not_say_that_nothing_ran(scene, way):
     await scene.guard_the_depot(way, confirm=True, relay=True)
     code = {"confirmation_code": (await scene.call({}, **MUTE)).result["_meta"]["mrtr-state/confirmation-code"]}

@@ -11,8 +11,8 @@ from sqlalchemy.orm import sessionmaker
 
 from examples.rig.wire import Reply
 from mrtr_state import Call, Flow, Guard, Refused, interactive
-from mrtr_state.flow import receipts
 from mrtr_state.core.tokens.canonical import digest
+from mrtr_state.flow import receipts
 from mrtr_state.flow.receipts import RECEIPTS
 from mrtr_state.testing import crashes, run
 from tests.desk import says

@@ -331,5 +331,5 @@ async def test_a_run_in_doubt_stays_listed_if_its_keys_record_is_lost(queue, des
     await queue.crash()
     del desk.store._rows[queue.key.hex()]
     await queue.run()
-    listed = [record async for record in operator.listing(queue.records, queue.tasks.ledger.now())]
-    assert [record["steps"] for record in listed if record["stuck"]] == [{"hold": "finished", "pay": "in doubt"}]
+    run = await operator.show(queue.records, queue.tasks.records.run_key("T1", 1), queue.tasks.ledger.now())
+    assert (run["stuck"], run["steps"]) == (True, {"hold": "finished", "pay": "in doubt"})
