@@ -102,15 +102,20 @@ async def answers_an_old_question(stage: Stage, client: Client) -> None:
 
 @_move(OF_A_CLIENT)
 async def tries_everything(stage: Stage, client: Client) -> None:
-    """From a second client at once: each token that it has had, the call itself, and its key for something else."""
-    shown = [each for each in stage.world.facts.questions if each.shown_in.order == client.order and each.token]
+    """From a second client at once: its key for something else, each token that it has had, and the call itself."""
     await _hasty(client, _other_arguments(client.order)).call()
+    await sends_every_token(stage, client)
+    await _hasty(client, client.order).call()
+
+
+@_move(OF_A_CLIENT)
+async def sends_every_token(stage: Stage, client: Client) -> None:
+    shown = [each for each in stage.world.facts.questions if each.shown_in.order == client.order and each.token]
     for question, said in itertools.product(shown[-4:], ("no", "yes")):
         for _ in range(2):  # once for each worker
             second = _hasty(client, client.order)
             second.says = said
             await second.answer(question)
-    await _hasty(client, client.order).call()
 
 
 def _hasty(client: Client, order: Order) -> Client:

@@ -17,10 +17,11 @@ GO_ON = ("goes on", "ann")
 _AFTERWARDS = (GO_ON, GO_ON, ("starts again", "ann"))
 _FAULTS = [(fault, point) for point, faults in KINDS.items() for fault in faults]
 _KINDS_OF_CLIENT = drawn.VIRTUAL["client"]
+_NO_MISHAP_ALONE = ("goes on", "sends anothers ids", "sends every token")
 _WITH_A_VALUE = {"changes client": _KINDS_OF_CLIENT, "answers wrongly": (1, 3)}
 
 _MISHAPS: list[list[Move]] = [
-    *([(name, "ann")] for name in OF_A_CLIENT if name not in ("goes on", "sends anothers ids", *_WITH_A_VALUE)),
+    *([(name, "ann")] for name in OF_A_CLIENT if name not in (*_NO_MISHAP_ALONE, *_WITH_A_VALUE)),
     *([(name, "ann", value)] for name, values in _WITH_A_VALUE.items() for value in values),
     *([("time passes", span)] for span in WAITS),
     *([("time passes", span), ("resends", "ann")] for span in ("ttl", "60 hours")),
@@ -86,7 +87,8 @@ def around_the_table() -> Iterator[History]:
     ]
     for row, resume, backend in itertools.product(rows, (False, True), ("sealed", "opaque")):
         settings = Settings("mcpserver", "interactive", resume=resume, duration="slow", key=True, confirm=True)
-        yield History(replace(settings, backend=backend), (*with_old_tokens, *row, ("tries everything", "ann")))
+        for requests in ("tries everything", "sends every token"):  # The first can take a key that is free.
+            yield History(replace(settings, backend=backend), (*with_old_tokens, *row, (requests, "ann")))
 
 
 def at_random(seed: int, options: Options) -> History:

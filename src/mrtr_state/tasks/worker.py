@@ -47,7 +47,7 @@ class Delivery:
 
 
 async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> LegResult:
-    """What the handler raises comes back as the ending's `error`. Every refusal comes as its reply."""
+    """What the handler raises comes back as the result's `error`. Every refusal comes as its reply."""
     loop = asyncio.get_running_loop()
     patience, pause = loop.time() + max(tasks.ledger.wait, _RECORD_WAIT), 0.002
     while True:
