@@ -31,7 +31,8 @@ def read_call(method: str, params: object, **fields: Any) -> Call | None:
 
 
 def write_params(params: Mapping[str, Any], call: Call) -> Json:
-    written = dict(params)
+    # FastMCP 4.2.8, which fastmcp-tasks pins, would hand these unchecked spellings to the handler.
+    written = {name: value for name, value in params.items() if name not in ("request_state", "input_responses")}
     if call.method in ("tools/call", "prompts/get") and params.get("arguments"):
         written["arguments"] = call.arguments
     if params.get("_meta"):
