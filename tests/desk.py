@@ -101,6 +101,9 @@ class Link(MemoryStore):
     async def swap(self, *args, **kwargs):
         return await self._trip(lambda: self.desk.swap(*args, **kwargs))
 
+    def _let_shrink(self, id, shrink):
+        self.desk.store._let_shrink(id, shrink)
+
     async def _trip(self, go):
         self.desk.trips += 1
         fault = "lost request" if self.down else self.faults.pop(0) if self.faults else None

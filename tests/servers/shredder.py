@@ -30,6 +30,7 @@ def call(id, name, arguments):
     os.write(1, b"Shredding..." + b"\n" * (name != "glued"))
     time.sleep(arguments.get("seconds", 0))
     text = "x" * (33 << 20) if name == "huge" else json.dumps([arguments, [*filter(lambda n: "MRTR" in n, os.environ)]])
+    text += "x" * arguments.get("padding", 0)
     sys.stdout.write(
         json.dumps({"result": {"content": [{"type": "text", "text": text}]}, "jsonrpc": "2.0", "id": id}) + "\n"
     )

@@ -77,6 +77,7 @@ class Window:
             return replace(self._running, phase="ended", lease=0, expires=self._ledger.now(), reply=self._kept(result))
 
         result, version = await self._ledger.run_under(claim, run, last_record)
+        self._ledger.records.let_shrink(self._id, _without_content)
         if not result.continuation:
             return result
         return replace(result, continuation=replace(result.continuation, saw=version))
@@ -128,6 +129,15 @@ class Window:
             bool(result.get("unfinished")),
             record.last_flow,
         )
+
+
+def _without_content(record: WindowRecord) -> WindowRecord:
+    """The window holds without the earlier reply, which is only a courtesy."""
+    if record.reply is None:
+        return record
+    kept = jsontext.loads(record.reply)
+    kept["result"].pop("content", None)
+    return replace(record, reply=encode_reply(kept))
 
 
 def _may_have_acted(result: LegResult, *, has_answers: bool) -> bool:

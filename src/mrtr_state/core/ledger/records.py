@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -170,11 +170,16 @@ class Records:
         """Write the record, or remove the entry for `None`. If `expected` is not there, return what is."""
         data, lifetime, keyed = b"", 0.0, False
         if record:
-            data = pack(record) if self._private else self.ring.encrypt(_PURPOSE + flow, pack(record))
+            data = self._encode(flow, record)
             lifetime, keyed = self._lifetime(record), bool(record.retain)
         trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
         found = await self._trip(trip)
         return True if found is True else self._decrypt(flow, found)
+
+    def let_shrink(self, flow: bytes, shrink: Callable[[Record], Record]) -> None:
+        """If the memory store runs out of room, it may keep what `shrink` leaves of this record."""
+        if let_shrink := getattr(self.store, "_let_shrink", None):
+            let_shrink(flow.hex(), lambda data: self._encode(flow, shrink(self._decode(flow, data))))
 
     async def scan(self) -> AsyncIterator[tuple[bytes, StoredRecord]]:
         if not hasattr(self.store, "page"):
@@ -202,11 +207,17 @@ class Records:
         stuck = _DAY if record.phase == "running" and record.about else 0  # If it dies, someone must get to see it.
         return max(record.retain, self._ttl, stuck) + record.lease
 
+    def _encode(self, flow: bytes, record: Record) -> bytes:
+        return pack(record) if self._private else self.ring.encrypt(_PURPOSE + flow, pack(record))
+
+    def _decode(self, flow: bytes, data: bytes) -> Record:
+        return _unpack(data if self._private else self.ring.decrypt(_PURPOSE + flow, data))
+
     def _decrypt(self, flow: bytes, entry: Entry | None, *, quiet: bool = False) -> StoredRecord | None:
         if entry is None:
             return None
         try:
-            record = _unpack(entry.data if self._private else self.ring.decrypt(_PURPOSE + flow, entry.data))
+            record = self._decode(flow, entry.data)
         except InvalidState as error:
             if not quiet:
                 log.error("Record %s is unreadable: %s. Every worker needs the same keys.", flow.hex(), error.cause)
