@@ -1,6 +1,7 @@
 """Choosing a store, by URL or from the settings."""
 
 import os
+import re
 from urllib.parse import unquote
 
 from ..core.store import Store
@@ -11,7 +12,9 @@ from .sqlite import SQLiteStore
 def open_store(url: str) -> Store | None:
     """Errors never repeat the URL, which may hold a password."""
     scheme, separator, rest = url.strip().partition("://")
-    match scheme.lower():
+    # What follows a "+" names SQLAlchemy's driver. After "redis" it would name a topology, and cannot be dropped.
+    kind = re.sub(r"^(sqlite|postgres|postgresql)\+\w+$", r"\1", scheme.lower())
+    match kind:
         case "none" if not separator:
             return None
         case "memory" if not rest:
@@ -27,9 +30,20 @@ def open_store(url: str) -> Store | None:
 
             return PostgresStore(url)
     raise ValueError(
-        'store= or MRTR_STATE_STORE must be "memory://", "sqlite:///relative/path", "sqlite:////absolute/path", '
+        f"store= or MRTR_STATE_STORE {_fault(kind, rest) if separator else 'has no scheme'}. It must be "
+        '"memory://", "sqlite:///relative/path", "sqlite:////absolute/path", '
         '"redis://host", "rediss://host", "postgresql://host/database" or "none", without quotes.'
     )
+
+
+def _fault(scheme: str, rest: str) -> str:
+    if scheme == "memory":
+        return "has text after memory://"
+    if scheme == "sqlite":
+        return 'has options after a "?", and SQLite takes none' if "?" in rest else "has too few slashes after sqlite:"
+    if re.fullmatch(r"(jdbc:)?[a-z][a-z0-9+-]*", scheme):
+        return f'has the scheme "{scheme}", which names no store'
+    return "has text before its scheme, such as a quotation mark, a NAME= or a command"
 
 
 def choose_store(store: Store | str | None, *, has_keys: bool) -> Store | None:

@@ -71,6 +71,14 @@ async def test_the_sqlite_file_is_swept(used, tmp_path):
         assert db.execute("SELECT count(*) FROM mrtr_state_v1").fetchone()[0] < 50
 
 
+async def test_a_sqlite_worker_that_makes_one_write_sweeps(tmp_path):
+    for id, ttl in [("first", 0), ("second", 0), ("last", 60)]:
+        await (store := SQLiteStore(tmp_path / "state.db")).swap(id, None, A, b"x", ttl)
+        await store.aclose()
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
+        assert db.execute("SELECT id FROM mrtr_state_v1").fetchall() == [("last",)]
+
+
 async def test_the_sqlite_file_has_a_write_ahead_log(used, tmp_path):
     await used.aclose()
     with closing(sqlite3.connect(tmp_path / "state.db")) as db:
@@ -101,7 +109,15 @@ async def test_a_file_that_is_gone_or_no_database_is_an_error(tmp_path, damage, 
     await store.aclose()
 
 
-@pytest.mark.parametrize("url", ["sqlite:///my state.db", " SQLite:///my%20state.db\n", "sqlite:///{}/my state.db"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sqlite:///my state.db",
+        " SQLite:///my%20state.db\n",
+        "sqlite:///{}/my state.db",
+        "sqlite+aiosqlite:///my state.db",
+    ],
+)
 def test_spellings_of_a_sqlite_url(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     open_store(url.format(tmp_path))

@@ -11,6 +11,10 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from ..url_parts import faulty_part
+
+_ERRORS = (ValueError, TypeError, exceptions.RedisError)
+
 Factory = Callable[[], Redis | RedisCluster]
 
 
@@ -29,18 +33,12 @@ class Options(msgspec.Struct):
 
 def parse(url: str, defaults: Options) -> tuple[Factory, Options]:
     try:
-        parts = urlsplit(url.strip())
-        query = dict(parse_qsl(parts.query))
-        ours = {name: query.pop(name) for name in Options.__struct_fields__ if name in query}
-        options = msgspec.convert(msgspec.structs.asdict(defaults) | ours, Options, strict=False)
-        if parts.fragment or (parts.scheme != "unix" and not (parts.hostname and int(parts.path.strip("/") or 0) >= 0)):
-            raise ValueError
-        url = f"{parts.scheme.replace('valkey', 'redis')}://{parts.netloc}{parts.path}?{urlencode(query)}"
-        pool: Any = Redis.from_url(url).connection_pool
-        pool.make_connection()  # This rejects unknown options, and does not connect.
-    except (ValueError, TypeError, exceptions.RedisError):
+        url, options = _read(url, defaults)
+    except _ERRORS:
+        part = faulty_part(url.strip(), lambda so_far: _read(so_far, defaults), _ERRORS)
         raise ValueError(
-            "The Redis URL must read redis://[user:password@]host[:port][/db][?option=value]. Percent-encode the "
+            f"The Redis URL cannot be used because of {part}. "
+            "It must read redis://[user:password@]host[:port][/db][?option=value]. Percent-encode the "
             f"password. The options are redis-py's, and {', '.join(Options.__struct_fields__)}."
         ) from None
 
@@ -63,3 +61,17 @@ def parse(url: str, defaults: Options) -> tuple[Factory, Options]:
         return primary
 
     return client, options
+
+
+def _read(url: str, defaults: Options) -> tuple[str, Options]:
+    """The URL for redis-py, and our options."""
+    parts = urlsplit(url.strip())
+    query = dict(parse_qsl(parts.query))
+    ours = {name: query.pop(name) for name in Options.__struct_fields__ if name in query}
+    options = msgspec.convert(msgspec.structs.asdict(defaults) | ours, Options, strict=False)
+    if parts.fragment or (parts.scheme != "unix" and not (parts.hostname and int(parts.path.strip("/") or 0) >= 0)):
+        raise ValueError
+    url = f"{parts.scheme.replace('valkey', 'redis')}://{parts.netloc}{parts.path}?{urlencode(query)}"
+    pool: Any = Redis.from_url(url).connection_pool
+    pool.make_connection()  # This rejects unknown options, and does not connect.
+    return url, options
