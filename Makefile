@@ -4,7 +4,7 @@ BIN := .venv/bin
 FIRST_RELEASE := 75db2dc
 LAST_RELEASE := 5b76cd9
 
-.PHONY: demo refund test lint js old-sdks simulate simulate-queue bench soak soak-recovery fuzz mutate
+.PHONY: demo refund test lint js old-sdks lowest simulate simulate-queue bench soak soak-recovery fuzz mutate
 
 demo: .venv/base
 	$(BIN)/python -m examples.room_desk.demo
@@ -23,7 +23,9 @@ lint: .venv/test
 
 js: tests/js/node_modules examples/proxy/node_modules
 
-old-sdks: .tools/mcp1/ready .tools/mcp2.0/ready .tools/release/ready .tools/$(LAST_RELEASE)/ready .tools/git/ready .tools/tasks/ready
+old-sdks: .tools/mcp1/ready .tools/release/ready .tools/$(LAST_RELEASE)/ready .tools/git/ready .tools/tasks/ready
+
+lowest: .tools/lowest/ready .tools/lowest-fastmcp/ready
 
 simulate: .venv/test
 	$(BIN)/python -m simulation $(ARGS)
@@ -71,9 +73,14 @@ mutate: .venv/mutate
 	$(@D)/bin/pip install -q 'mcp-server-git==2026.10.19'
 	@touch $@
 
-.tools/mcp2.0/ready: .venv/base
-	$(PYTHON) -m venv $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,postgres,proxy]' 'mcp==2.0.0' --group test
+# FastMCP lifts the SDK and OpenTelemetry above their own floors, so it has an environment to itself.
+.tools/lowest/ready: EXTRAS := mcp,redis,postgres,sql,proxy
+.tools/lowest-fastmcp/ready: EXTRAS := mcp,fastmcp,redis,postgres,sql,proxy
+.tools/lowest/ready .tools/lowest-fastmcp/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q uv
+	$(@D)/bin/python -m uv pip compile -q pyproject.toml --extra $(EXTRAS) --resolution lowest-direct -o $(@D)/pins.txt
+	$(@D)/bin/python -m uv pip install -q --compile-bytecode -r $(@D)/pins.txt -e . --group test
 	@touch $@
 
 .tools/tasks/ready: .venv/base

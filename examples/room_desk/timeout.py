@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, stdio_client
 
 from examples.rig.processes import ROOT
 
@@ -17,7 +17,8 @@ def lunches(room: str) -> int:
 async def order_twice(room: str, command: list[str]) -> tuple[int, str]:
     """How many lunches were ordered, and what the second call was told."""
     env = {"EXAMPLE_DB": os.environ["EXAMPLE_DB"]}
-    async with Client(StdioServerParameters(command=command[0], args=command[1:], cwd=ROOT, env=env)) as client:
+    server = StdioServerParameters(command=command[0], args=command[1:], cwd=ROOT, env=env)
+    async with Client(stdio_client(server)) as client:
         first = asyncio.create_task(client.call_tool("order_lunch", {"room": room}))
         while not (lunches(room) or first.done()):
             await asyncio.sleep(0.01)
