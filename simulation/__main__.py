@@ -26,12 +26,14 @@ def main() -> None:
     options = _parser().parse_args()
     began = time.time()
     with contextlib.ExitStack() as stack:
-        player = Player(_redis_url(stack) if options.queue else "")
+        player = Player(_redis_url(stack) if options.queue else "", needs_a_repeat=options.repeat)
         batches = _single_faults(player, options) if options.pairs else _random_histories(player, options)
         report = _run(batches, options.jobs, stop_at_failure=options.first)
 
     for account in sorted(report.failures.values(), key=len)[: options.show]:
         print(f"\nFAILED: {account}")
+    for account in report.unrepeated[: options.show]:
+        print(f"\nFAILED ONCE, and not again: {account}")
     print(f"\n{tally.table(report.cells)}\n")
     print(", ".join(f"{outcome} {count}" for outcome, count in report.outcomes.most_common()))
     print(f"{report.histories} histories in {time.time() - began:.0f} s, {len(report.failures)} kinds of failure")
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--pairs", action="store_true", help="in place of those, every pair of settings with every single fault")
     add("--every", type=int, default=1, metavar="N", help="with --pairs, only every Nth fault")
     add("--queue", action="store_true", help="tasks in FastMCP's real queue, on Redis and the real clock")
+    add("--repeat", action="store_true", help="print a failure that does not come again, but do not exit with 1")
     add("--no-holes", action="store_true", help="fail if a cell of the table of moves is not reached")
     add("--first", action="store_true", help="stop at the first failure")
     add("--show", type=int, default=3, metavar="N", help="how many failures to print (default: %(default)s)")

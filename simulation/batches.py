@@ -23,11 +23,14 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     failures: dict[str, str] = field(default_factory=dict)
     """The shortest account of each kind of failure."""
+    unrepeated: list[str] = field(default_factory=list)
+    """Accounts of failures that did not come again."""
 
     def add(self, other: "Report") -> None:
         self.histories += other.histories
         self.cells += other.cells
         self.outcomes += other.outcomes
+        self.unrepeated += other.unrepeated
         for kind, account in other.failures.items():
             self.failures[kind] = min(self.failures.get(kind, account), account, key=len)
 
@@ -35,8 +38,8 @@ class Report:
 class Player:
     """With the URL of a Redis server, it plays histories that have FastMCP's queue, on the real clock."""
 
-    def __init__(self, queue_url: str = "") -> None:
-        self._queue_url = queue_url
+    def __init__(self, queue_url: str = "", *, needs_a_repeat: bool = False) -> None:
+        self._queue_url, self._needs_a_repeat = queue_url, needs_a_repeat
 
     def each_single_fault(self, settings: Settings, share: slice) -> Report:
         (calm,) = self._play([plans.undisturbed(settings)])
@@ -56,11 +59,16 @@ class Player:
         known = set()
         for name, verdict in zip(histories, verdicts, strict=True):
             report.outcomes.update(each.reply.outcome for each in verdict.facts.requests if each.reply)
-            if verdict.broken and _kind(verdict) not in known:
+            if verdict.broken and self._needs_a_repeat and not self._fails_again(verdict.history):
+                report.unrepeated.append(f"{name}\n{verdict}")
+            elif verdict.broken and _kind(verdict) not in known:
                 known.add(_kind(verdict))
                 shortest = verdict if self._queue_url else _shortest(verdict)
                 report.failures[f"{_kind(shortest)} {shortest.history.settings}"] = f"{name}\n{shortest}"
         return report
+
+    def _fails_again(self, history: History) -> bool:
+        return any(verdict.broken for verdict in self._play([history] * 2))
 
     def _play(self, histories: Iterable[History]) -> list[Verdict]:
         if not self._queue_url:

@@ -15,7 +15,7 @@ import msgspec
 from ..core.audit import Audit
 from ..core.idempotency import record_info
 from ..core.ledger.claims import LegStart
-from ..core.ledger.moves import Attempt, LegResult
+from ..core.ledger.moves import Attempt, LegResult, standing
 from ..core.ledger.revisions import allow_retry
 from ..core.leg import run_leg
 from ..core.protocol import Call, Effect, InvalidState, Json, Refused, outcomes, replace
@@ -98,11 +98,10 @@ class _Delivering:
         runs, number = self.tasks.runs, self.delivery.number
         await self.tasks.origins.take_back(task, await runs.read(task.id, number))
         run = await runs.read(task.id, number)
-        if run.is_alive:
-            raise Refused("in_progress")
-        if not run.is_stopped:
-            raise refused
-        return LegResult(run.reply, Effect.UNKNOWN)
+        if run.is_stopped:
+            return LegResult(run.reply, Effect.UNKNOWN)
+        was_only_paused = standing(run.seen) in ("running", "ended")
+        raise Refused("in_progress") if was_only_paused else refused
 
     def _had_acted(self) -> bool:
         try:

@@ -293,6 +293,17 @@ async def test_a_delivery_that_gives_up_yields_to_the_queues_retry(queue, desk, 
     assert (retried.text, (await again).text, len(desk.effects)) == ("effect 0", "effect 0", 2)
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_a_delivery_that_gives_up_yields_to_a_worker_that_wakes(queue, desk, monkeypatch, when):
+    await queue.call(rounds=0, seconds=41)
+    desk.a.link.faults = [None, None, *["lost request"] * 4]  # Its lease runs out, and it does not know.
+    paused = asyncio.create_task(queue.run(on=desk.a, handler=desk.handler))
+    await asyncio.sleep(40)
+    delay(monkeypatch, desk.b.link, queue.run_key(), when)
+    again = await queue.run(on=desk.b, handler=desk.handler)
+    assert (again.text, (await paused).text, len(desk.effects)) == ("effect 0", "effect 0", 1)
+
+
 async def test_a_retry_whose_key_passes_from_task_to_task_is_in_progress(queue, office, desk):
     async def while_another_task_takes_the_key(method, params):
         del desk.store._rows[queue.key.hex()]
