@@ -109,8 +109,8 @@ class Guard:
         `{"error": ...}`. The handler's `Call` has its `state` back, and only valid `answers`. If the handler raises,
         so does this method, and a resend gets an internal error.
         """
-        if call.method == "tools/list":  # It needs no audience.
-            return await Endpoint(self._config).serve(call, FunctionTransport(handler))
+        if call.method == "tools/list":
+            return await self._endpoints.for_listings.serve(call, FunctionTransport(handler))
         if call.method not in ASKING_METHODS:
             return await handler(call)
         return await self._endpoints.for_functions.serve(call, FunctionTransport(handler))
@@ -154,6 +154,11 @@ class Endpoints:
     def for_functions(self) -> Endpoint:
         """For `Guard.handle` and `Guard.once`, which have no tasks."""
         return Endpoint(self._first_config(""))
+
+    @cached_property
+    def for_listings(self) -> Endpoint:
+        """For `tools/list` through `Guard.handle`, which needs no audience."""
+        return Endpoint(self.config)
 
     def for_the_wire(self, *, stable_principal: bool = True) -> Endpoint:
         """For a server behind the guard, which has no name that the guard knows."""

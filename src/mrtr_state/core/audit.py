@@ -30,7 +30,6 @@ Hook = Callable[[Event], Awaitable[None] | None]
 
 class Audit:
     def __init__(self, hook: Hook, flow: bytes, call: Call) -> None:
-        self.flow = flow
         self._hook, self._blank, self.heard = hook, Event("replay", flow.hex(), call), False
 
     async def asked(self, requests: Json) -> None:

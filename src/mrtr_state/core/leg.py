@@ -76,20 +76,21 @@ async def _reply(
 async def _admit_and_run(request: Request, extensions: Sequence[Extension]) -> LegResult:
     await admit(request)
     ledger, attempt = request.config.ledger, request.attempt
+    flow = attempt.flow if attempt else os.urandom(FLOW_BYTES)
     if hook := request.config.audit:
-        request.audit = Audit(hook, attempt.flow if attempt else os.urandom(FLOW_BYTES), request.call)
+        request.audit = Audit(hook, flow, request.call)
     if ledger and attempt:
         on_end = request.audit.ended if request.audit else None
         return await ledger.run(attempt, partial(run_leg, request, extensions), on_end)
-    return await _run_unclaimed(request, extensions)
+    return await _run_unclaimed(request, extensions, flow)
 
 
-async def _run_unclaimed(request: Request, extensions: Sequence[Extension]) -> LegResult:
+async def _run_unclaimed(request: Request, extensions: Sequence[Extension], flow: bytes) -> LegResult:
     """A first leg without a key, or a leg with a reusable token. Neither has a record yet."""
     start = LegStart(request.reusable, request.answers) if request.reusable else LegStart(Continuation.new())
     result = await run_leg(request, extensions, start)
     if result.continuation:
-        result = await _with_a_token(request, result)
+        result = await _with_a_token(request, flow, result)
     elif request.reusable:
         result = replace(result, untouched=False)
     if request.audit and (request.audit.heard or not result.untouched):
@@ -97,16 +98,13 @@ async def _run_unclaimed(request: Request, extensions: Sequence[Extension]) -> L
     return result
 
 
-async def _with_a_token(request: Request, question: LegResult) -> LegResult:
+async def _with_a_token(request: Request, flow: bytes, question: LegResult) -> LegResult:
     config, binding, continuation = request.config, request.binding, question.continuation
     assert continuation and question.reply
     if binding is None:
         raise too_deep()
-    if request.single_use_ledger:
-        flow = request.audit.flow if request.audit else os.urandom(FLOW_BYTES)
-        reply = await request.single_use_ledger.begin(
-            flow, binding, record_info(request.call), continuation, question.reply
-        )
+    if ledger := request.single_use_ledger:
+        reply = await ledger.begin(flow, binding, record_info(request.call), continuation, question.reply)
         return LegResult(reply, question.effect)
     token = Token(b"", b"", milliseconds(config.clock() + config.ttl), binding, 0, continuation)
     return LegResult(outcomes.with_state(question.reply, config.issuer.issue(token)), question.effect)
@@ -131,8 +129,7 @@ async def run_leg(request: Request, extensions: Sequence[Extension], start: LegS
 async def _judge(leg: Leg) -> LegResult | None:
     """Return what to ask again. Otherwise the leg has its state and a valid answer to each question, or a `failure`."""
     request, continuation = leg.request, leg.start.continuation
-    goes_on_from_a_checkpoint = leg.start.dead is not None and leg.start.dead.checkpoint is not None
-    if request.token_is_code and not (continuation.was_issued_as_code or goes_on_from_a_checkpoint):
+    if request.token_is_code and not (continuation.was_issued_as_code or leg.start.checkpoint):
         raise InvalidState("not issued as a code")
     leg.call = await with_tool(request)
     if continuation.state is not None and not continuation.is_of_an_extension:

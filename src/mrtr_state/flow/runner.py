@@ -110,7 +110,7 @@ class FlowRunner:
         start, call = self._leg.start, self._leg.call
         journal, so_far = Journal.load(call.state), start.continuation
         journal.crashed |= so_far.effect is Effect.STARTED and not journal.steps()
-        journal.crashed |= start.dead is not None and not start.dead.resumes
+        journal.crashed |= start.is_blind
         journal.receive(call.answers, so_far.tries)
         return journal
 

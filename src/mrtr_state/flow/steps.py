@@ -32,7 +32,7 @@ class Steps:
         self.repeatable: BaseException | None = None
         """The failure of a step that a retry may try again."""
         self._built_on_failure = self._too_large = False
-        self._found = leg.start.dead.checkpoint if leg.start.dead else None
+        self._found = leg.start.checkpoint
         if self._found and self._found.ruling:
             self._take(self._found, self._found.ruling)
         if leg.claim and leg.claim.record.resumes != resume:

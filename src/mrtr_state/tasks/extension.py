@@ -60,9 +60,9 @@ class Tasks(Extension):
 
     def _prepare_for_a_queue(self, leg: Leg) -> Record | None:
         """A queue starts a handler from the top, unless its task inherits the checkpoint of this record."""
-        dead, continuation = leg.start.dead, leg.start.continuation
-        if dead and dead.checkpoint:
-            return dead
+        if leg.start.checkpoint:
+            return leg.start.dead
+        continuation = leg.start.continuation
         if self.guarded and not (continuation.is_blank or continuation.is_of_an_extension):
             leg.call = without_the_extension(leg.call)
         return None

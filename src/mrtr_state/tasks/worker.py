@@ -129,8 +129,7 @@ class _Delivering:
         return await ledger.run_here(request.attempt, partial(self._play, request), on_end=on_end)
 
     async def _play(self, request: Request, start: LegStart) -> LegResult:
-        has_checkpoint = start.dead is not None and start.dead.checkpoint is not None
-        if not (has_checkpoint and start.continuation.state):
+        if not (start.checkpoint and start.continuation.state):
             continuation = self._continuation()
             if start.dead:
                 continuation = continuation.after(Effect.STARTED)
@@ -138,8 +137,7 @@ class _Delivering:
             if self.delivery.number > 1 and not self.delivery.answers:  # The queue has lost them, which is no bad try.
                 return await self._ask(outcomes.question(Asking.of(continuation).shown), continuation)
         result = await run_leg(request, (), start)  # The call has passed the extensions when it made the task.
-        is_blind = start.dead is not None and not start.dead.resumes
-        if result.continuation and result.reply and not (result.rejected and is_blind):
+        if result.continuation and result.reply and not (result.rejected and start.is_blind):
             return await self._ask(result.reply, result.continuation)
         if result.effect is Effect.NOT_REACHED:
             return result

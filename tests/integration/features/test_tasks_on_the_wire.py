@@ -27,7 +27,7 @@ async def test_a_key_lives_as_long_as_its_task_is_answered(scene):
 
 
 @pytest.mark.parametrize("told", [{"ttlMs": None}, {"later_ttlMs": WEEK}, {"later_ttlMs": None}, {"ttlMs": 1.0 * WEEK}])
-async def test_a_task_and_its_key_last_as_long_as_the_client_was_told(scene, told):
+async def test_a_keyed_task_lasts_as_long_as_the_client_was_told(scene, told):
     handle = await scene.call(arguments := KEYED | {"questions": 1} | told)
     await scene.task("get", handle)
     scene.time_passes(60 * HOUR)

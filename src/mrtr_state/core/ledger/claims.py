@@ -223,3 +223,13 @@ class LegStart(Value, frozen=True):
     claim: Claim | None = None
     dead: Record | None = None
     """The record of the leg that this one takes over."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """How far that leg had got."""
+        return self.dead.checkpoint if self.dead else None
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether that leg may have acted outside its steps."""
+        return self.dead is not None and not self.dead.resumes

@@ -230,8 +230,7 @@ class Ledger:
         """End a flow's claim in the way that `close` decides."""
         claim = start.claim
         assert claim
-        is_blind = start.dead is not None and not start.dead.resumes
-        how, effect = close(result, start.continuation.effect, blind=is_blind)
+        how, effect = close(result, start.continuation.effect, blind=start.is_blind)
         if how is Close.ASK:
             assert result.continuation and result.reply
             return LegResult(await self._ask(claim, result.continuation.after(effect), result.reply), effect)
