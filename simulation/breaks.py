@@ -42,7 +42,7 @@ BREAKS = {
         "return True",
     ),
     "a rolled-back record is trusted": ("core/ledger/records.py", "entry.age, entry.doubtful)", "entry.age, False)"),
-    "a step runs without its checkpoint": ("flow/steps.py", "await self._checkpoint(key)", "pass"),
+    "a step runs without its checkpoint": ("flow/steps.py", "await self._leg.claim.checkpoint(self._progress)", "pass"),
     "a decline frees a key whose step has run": (
         "flow/journal.py",
         "Effect.STARTED if self.crashed or self.steps() else Effect.NONE",
@@ -54,7 +54,7 @@ BREAKS = {
         "    asking = replace(asking, kept=leg.start.answers or {}, reasons={})\n    if not asking.reasons:\n",
     ),
     "a yes holds for any previous call": ("gate/questions.py", "return previous.version == yes.saw", "return True"),
-    "a task is anyone's": ("tasks/requests.py", "return caller.call.principal == task.state.principal", "return True"),
+    "a task is anyone's": ("tasks/requests.py", "as_sent_now) == task.state.principal", "as_sent_now) is not False"),
     "`free` forgets finished steps": ("core/ledger/operator.py", "and not force:", "and False:"),
     "a dead leg is not listed": ("core/ledger/operator.py", '_STUCK = ("dead", ', "_STUCK = ("),
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from .core.audit import Hook
+from .core.audit import Hook, Trail
 from .core.config import Authorize, Config, Principal
 from .core.ledger.ledger import Ledger
 from .core.ledger.rate import Rate
@@ -44,6 +44,7 @@ class Guard:
         policies: Policies by the name of a tool or prompt.
         tasks: Whether adapters guard the Tasks extension. With `False`, its requests pass untouched.
         audit: Hears of each question, answer, step and ending.
+        audit_required: Whether a handler must not run on an answer that `audit` did not take.
         new_flows_per_minute: How many flows each principal may open on each worker.
         clock: Seconds since the epoch, by which tokens expire.
     """
@@ -64,6 +65,7 @@ class Guard:
         policies: Mapping[str, Policy] = {},
         tasks: bool = True,
         audit: Hook | None = None,
+        audit_required: bool = False,
         new_flows_per_minute: int | None = None,
         clock: Clock = time.time,
     ) -> None:
@@ -73,6 +75,8 @@ class Guard:
         check_function("principal", principal)
         check_function("authorize", authorize)
         check_function("audit", audit)
+        if audit_required and audit is None:
+            raise ValueError("audit_required=True needs a hook. Pass audit=.")
         if (kind := str(backend).strip().lower()) not in ("sealed", "opaque"):
             raise ValueError('backend must be "sealed" or "opaque".')
         if audience is not None and not audience.strip():
@@ -90,9 +94,11 @@ class Guard:
                 chosen, ring, ttl, private=not shared and chosen is not store, can_hang=type(chosen) is not MemoryStore
             )
             ledger = Ledger(records, issuer, clock, ttl, lease, wait, rate)
+        trail = Trail((audit,), clock, bool(audit_required)) if audit else None
         self._config = Config(
-            issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), audit, tasks
+            issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), trail, tasks
         )
+        self._config.check_own_policies()
         self._endpoints = Endpoints(self._config, audience, own_key=keys is None)
 
     @classmethod
@@ -176,6 +182,13 @@ class Endpoints:
             log.warning("One Guard protects two servers, so they share idempotency keys. Give each a Guard of its own.")
             config = dataclasses.replace(config, bound_to=digest(config.audience, name))
         return Endpoint(config, Tasks(config))
+
+    def add_audit(self, hook: Hook) -> None:
+        """For the command line, before it asks for an endpoint."""
+        trail = self.config.audit or Trail((), self.config.clock)
+        trail = dataclasses.replace(trail, hooks=(*trail.hooks, hook))
+        self.config = dataclasses.replace(self.config, audit=trail)
+        self._first = self._first and dataclasses.replace(self._first, audit=trail)
 
     def serving_http(self) -> None:
         if self._own_key:

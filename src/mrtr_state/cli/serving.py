@@ -1,13 +1,13 @@
 """`proxy` and `wrap`, and the options from which both make their guard."""
 
 import argparse
-import importlib
 import os
 import sys
 
 from ..core.policy import Policy, check_seconds
 from ..gate.selection import Selection
 from ..guard import Guard, endpoints_of
+from . import guards
 
 _SETTINGS = ("audience", "backend", "ttl", "lease", "tasks")
 _MAKE_A_GUARD = (*_SETTINGS, "confirm", "confirm_destructive", "repeat_window", "relay")
@@ -19,7 +19,7 @@ def add_guard_options(parser: argparse.ArgumentParser) -> None:
     add("--confirm-destructive", action="store_true", default=None, help="ask before each tool that may be destructive")
     add("--repeat-window", type=float, metavar="S", help="ask before the same call runs again within S seconds")
     add("--relay", action="store_true", default=None, help="where the client cannot be asked, take the model's word")
-    add("--guard", metavar="MODULE:NAME", help="a Guard built in Python, in place of the options that make one")
+    guards.add_options(parser)
     add("--no-tasks", dest="tasks", action="store_false", default=None, help="let the Tasks extension pass unguarded")
     add("--audience", metavar="NAME", help="this service's name, the same on all workers")
     add("--backend", type=lambda text: text.strip().lower(), choices=("sealed", "opaque"), help="default: sealed")
@@ -36,7 +36,7 @@ def proxy(options: argparse.Namespace) -> None:
         options.parser.error("one of the arguments --principal-header --anonymous is required")
     serve(
         options.upstream,
-        _guard(options),
+        guards.with_audit_log(_guard(options), options),
         host=options.host,
         port=options.port,
         keep_alive=options.keep_alive,
@@ -55,7 +55,7 @@ def wrap(options: argparse.Namespace) -> None:
     if not (options.command and options.command[0].strip()):
         raise ValueError("Name the server after two dashes: mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]")
     stdout = process.take_stdout()
-    guard = _guard(options)
+    guard = guards.with_audit_log(_guard(options), options)
     if options.guard is None and options.audience is None and endpoints_of(guard).config.shared:
         raise ValueError("A shared store needs --audience NAME, a name for this server alone.")
     sys.exit(process.wrap(options.command, guard, stdout))
@@ -67,7 +67,7 @@ def _guard(options: argparse.Namespace) -> Guard:
         if given:
             option = next(iter(given)).replace("_", "-").replace("tasks", "no-tasks")
             raise ValueError(f"--guard takes the place of --{option}. Set that in the Guard.")
-        return _imported(options.guard)
+        return guards.imported(options.guard)
     patterns = tuple(pattern.strip() for each in options.confirm or () for pattern in each.split(","))
     if not all(patterns):
         raise ValueError("--confirm needs a tool's name, or a glob such as 'delete_*'.")
@@ -81,20 +81,3 @@ def _guard(options: argparse.Namespace) -> Guard:
         relay=bool(options.relay),
     )
     return Guard.from_env(policy=policy, **{name: given[name] for name in _SETTINGS if name in given})
-
-
-def _imported(reference: str) -> Guard:
-    module, _, name = (part.strip() for part in reference.partition(":"))
-    if not (module and name) or "/" in module or module.endswith(".py"):
-        raise ValueError("--guard must read MODULE:NAME, such as rules:guard for `guard = Guard(...)` in rules.py.")
-    sys.path.append(os.getcwd())
-    try:
-        guard = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-        raise ValueError(
-            f"--guard does not import ({cause}). Check the name, and that PYTHONPATH has its folder."
-        ) from None
-    if not isinstance(guard, Guard):
-        raise ValueError(f"--guard names a {type(guard).__name__}. It must name a Guard, such as Guard.from_env(...).")
-    return guard

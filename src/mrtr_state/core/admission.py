@@ -10,13 +10,15 @@ from .config import Config
 from .idempotency import as_bound, clean_key, flow_id, has_credentials, record_info
 from .ledger.moves import Attempt
 from .legacy import LegacyAsker
-from .policy import is_placeholder, key_argument, key_name, relies_on_keys
+from .policy import Policy, is_placeholder, key_argument, key_name, relies_on_keys
 from .protocol import KEY_ARGUMENT, Call, InvalidState, NotRun, Refused, hint, replace
 from .questions import answers_digest
 from .request import Request
 from .telemetry import log, method_label
 from .tokens import Binding, Token, bind, milliseconds
 from .transport import Transport
+
+_NO_POLICY_YET = Policy()
 
 
 async def identify(config: Config, sent: Call, transport: Transport, asker: LegacyAsker | None = None) -> Request:
@@ -25,11 +27,27 @@ async def identify(config: Config, sent: Call, transport: Transport, asker: Lega
     answers = None if token is None else sent.answers
     digest = b"" if token is None else answers_digest(answers)
     call = replace(sent, token=None, answers=None, state=None)
-    if config.principal:
-        call = replace(call, principal=await awaited(config.principal(call)))
-    if not (call.principal is None or isinstance(call.principal, str)):
-        raise TypeError(f"A principal must be a string or None, not {type(call.principal).__name__}.")
-    return Request(config, transport, call, config.policy_for(call), token, answers, digest, asker)
+    request = await request_for(config, transport, replace(call, principal=await principal_of(config, call)))
+    request.token, request.answers, request.answers_digest, request.asker = token, answers, digest, asker
+    return request
+
+
+async def principal_of(config: Config, call: Call) -> str | None:
+    principal = await awaited(config.principal(call)) if config.principal else call.principal
+    if not (principal is None or isinstance(principal, str)):
+        raise TypeError(f"A principal must be a string or None, not {type(principal).__name__}.")
+    return principal
+
+
+async def request_for(config: Config, transport: Transport, call: Call) -> Request:
+    """With its policy. A user's function may read `Call.destructive`, so the tool is looked up before any gets it."""
+    request = Request(config, transport, call, _NO_POLICY_YET)
+    if config.authorize or config.audit or callable(config.policy):
+        await with_tool_if_known(request)
+    policy = request.policy = config.policy_for(request.call)
+    if policy.label or policy.idempotency_key not in (None, key_argument):
+        await with_tool_if_known(request)
+    return request
 
 
 async def admit(request: Request) -> None:
@@ -62,7 +80,7 @@ async def _admit_token(request: Request) -> None:
         request.answers,
         request.answers_digest,
         known,
-        about=record_info(request.call),
+        about=record_info(request.call, request.policy),
         resumes=request.transport.resumes,
     )
 
@@ -86,7 +104,7 @@ async def _admit_key(request: Request, key: str) -> None:
         policy.retain,
         policy.rerun_after_crash,
         limited=True,
-        about=record_info(call),
+        about=record_info(call, policy),
         resumes=request.transport.resumes,
     )
 
@@ -120,6 +138,12 @@ async def with_tool(request: Request) -> Call:
     if tool and tool is not call.tool:
         request.call = replace(call, tool=tool)
     return request.call
+
+
+async def with_tool_if_known(request: Request) -> None:
+    """For a call that can do without its tool's definition, and then counts as destructive."""
+    with contextlib.suppress(Exception):
+        await with_tool(request)
 
 
 def log_invalid_token(config: Config, call: Call, invalid: InvalidState) -> None:

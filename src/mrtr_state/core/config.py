@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
-from .audit import Hook
+from .audit import Trail
 from .ledger.ledger import Ledger
-from .policy import Policy, is_gated, relies_on_keys
+from .policy import Policy, forgotten, is_gated, relies_on_keys
 from .protocol import Call
-from .telemetry import OTHER
+from .telemetry import OTHER, log
 from .tokens import Clock, Issuer
 
 _KNOWN_NAMES = 1000
@@ -30,7 +30,7 @@ class Config:
     authorize: Authorize | None
     policy: Policy | Callable[[Call], Policy]
     policies: Mapping[str, Policy]
-    audit: Hook | None
+    audit: Trail | None
     tasks: bool
     audience: str = ""
     """Goes into the ids of keyed flows."""
@@ -42,6 +42,13 @@ class Config:
     def __post_init__(self) -> None:
         for policy in self.fixed_policies:
             self._checked(policy)
+
+    def check_own_policies(self) -> None:
+        """A tool's own policy replaces the default one, and inherits nothing from it."""
+        for name, own in self.policies.items():
+            for setting, off in ({} if callable(self.policy) else forgotten(own, self.policy)).items():
+                text = "The policy for %r leaves out %s, which the default policy has. Set it there too, or say %s=%s."
+                log.warning(text, name, setting, setting, off)
 
     @property
     def fixed_policies(self) -> list[Policy]:

@@ -5,8 +5,9 @@ from contextvars import ContextVar
 
 from .callbacks import is_cancelled
 from .idempotency import as_accepted
+from .ledger.ledger import known_as
 from .ledger.moves import LegResult
-from .protocol import Call, Effect, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes, replace
+from .protocol import Effect, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes, replace
 from .questions import Asking, refuse
 from .request import FlowReport, Leg
 from .telemetry import log
@@ -50,10 +51,26 @@ async def run_handler(leg: Leg) -> LegResult:
     report = leg.report or FlowReport(max(leg.start.continuation.effect, Effect.UNKNOWN))
     if report.halt:
         return LegResult(None, max(report.effect, Effect.UNKNOWN), error=report.halt)
-    result = _result(leg, report, report.reply or returned)
-    if report.failed_without_effect or report.resumable:
-        return replace(result, effect=report.effect, resumable=report.resumable)
-    return result
+    result = _result(leg, report, report.reply or leg.raised or returned)
+    if report.is_certain or report.resumable:
+        result = replace(result, effect=report.effect, resumable=report.resumable)
+    return _with_remarks(leg, result, report) if result.reply and outcomes.is_failure(result.reply) else result
+
+
+def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:
+    """The framework's words for a failure stay. What the flow knows of it follows them."""
+    assert failed.reply
+    is_stuck = report.is_stuck or bool(report.asking and report.undos)  # Its question could not be sent.
+    remarks, reason, error = [report.remark], None, failed.error
+    if report.invites_retry:
+        remarks.append(str(Refused("retry_later")))
+        reason = "retry_later"
+        error = error if leg.request.transport.raises else None
+    elif is_stuck and leg.claim:
+        log.warning("Record %s has failed, and is stuck.", leg.claim.flow.hex())
+        remarks.append(known_as(leg.claim.flow))
+    reply = outcomes.with_remark(failed.reply, " ".join(filter(None, remarks)), reason)
+    return replace(failed, reply=reply, error=error, is_stuck=is_stuck)
 
 
 def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:
@@ -83,7 +100,8 @@ def _raised(leg: Leg, error: Exception, effect: Effect) -> LegResult:
     if isinstance(error, NotRun) and leg.report is None:
         return LegResult(None, Effect.NOT_REACHED, error=error)
     if isinstance(error, NoEffect):
-        return without_effect(leg.call, error, effect)
+        effect = max(effect, Effect.UNKNOWN) if error.inner else _on_its_word(effect)
+        return LegResult(outcomes.failure(leg.call, str(error) or "The call failed.", effect), effect)
     effect = max(effect, Effect.UNKNOWN)
     if not isinstance(error, Refused):
         if leg.claim:
@@ -93,11 +111,6 @@ def _raised(leg: Leg, error: Exception, effect: Effect) -> LegResult:
     if refused.reason == "outcome_unknown":
         return LegResult(None, effect, error=refused)
     return LegResult(outcomes.refusal(leg.call, refused), effect)
-
-
-def without_effect(call: Call, error: NoEffect, effect: Effect) -> LegResult:
-    effect = max(effect, Effect.UNKNOWN) if error.inner else _on_its_word(effect)
-    return LegResult(outcomes.failure(call, str(error) or "The call failed.", effect), effect)
 
 
 def _on_its_word(effect: Effect) -> Effect:
@@ -130,5 +143,7 @@ def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
         return LegResult(outcomes.crash(), max(report.effect, Effect.UNKNOWN))
     except Refused as refused:
         return refuse(leg.call, refused, report.effect)
-    continuation = Continuation(leg.seed, encoded, questions, tries=asking.tries).after(report.effect)
+    continuation = Continuation(leg.seed, encoded, questions, tries=asking.tries, undos=report.undos).after(
+        report.effect
+    )
     return LegResult(reply, report.effect, continuation, rejected=report.rejected)

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from .ledger.records import RecordInfo
 from .policy import Policy, names_the_key
-from .protocol import KEY_ARGUMENT, Call, Refused, limits, replace
+from .protocol import Call, Refused, limits, replace
+from .telemetry import log
 from .tokens import digest, text_digest
 
 _CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key")
@@ -34,13 +35,22 @@ def has_credentials(call: Call) -> bool:
     return any(name in call.headers for name in _CREDENTIALS)
 
 
-def record_info(call: Call) -> RecordInfo:
+def record_info(call: Call, policy: Policy | None = None) -> RecordInfo:
     """A resource's URI is its arguments, and a principal may be a credential. Neither is for the operator to see."""
     principal = call.principal
     if principal and any(call.headers.get(name, "").strip() == principal.strip() for name in _CREDENTIALS):
         principal = f"sha256:{text_digest(principal).hex()}"
     name = call.method if call.method in ("resources/read", "once") else call.name
-    return RecordInfo(_short(name), principal and _short(principal))
+    return RecordInfo(_short(name), principal and _short(principal), label=_label(call, policy) if policy else None)
+
+
+def _label(call: Call, policy: Policy) -> str | None:
+    try:
+        label = policy.label(call) if policy.label else None
+    except Exception as error:  # It is for the operator's ease, and no reason to fail a call.
+        log.error("A policy's label raised %s.", type(error).__name__)
+        return None
+    return None if label is None else _short(str(label)[: limits.LABEL_CHARACTERS])
 
 
 def _short(text: str) -> str:
@@ -49,9 +59,9 @@ def _short(text: str) -> str:
 
 def as_bound(call: Call, policy: Policy) -> Call:
     """Space around a key does not make another key, so it must not make other arguments."""
-    key = call.arguments.get(KEY_ARGUMENT)
-    if isinstance(key, str) and key != key.strip():
-        call = replace(call, arguments={**call.arguments, KEY_ARGUMENT: key.strip()})
+    for name in filter(names_the_key, call.arguments):
+        if isinstance(key := call.arguments[name], str) and key != key.strip():
+            call = replace(call, arguments={**call.arguments, name: key.strip()})
     return without_arguments(call, policy.ignore_arguments)
 
 

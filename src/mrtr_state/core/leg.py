@@ -77,8 +77,8 @@ async def _admit_and_run(request: Request, extensions: Sequence[Extension]) -> L
     await admit(request)
     ledger, attempt = request.config.ledger, request.attempt
     flow = attempt.flow if attempt else os.urandom(FLOW_BYTES)
-    if hook := request.config.audit:
-        request.audit = Audit(hook, flow, request.call)
+    if trail := request.config.audit:
+        request.audit = Audit(trail, flow, request.call)
     if ledger and attempt:
         on_end = request.audit.ended if request.audit else None
         return await ledger.run(attempt, partial(run_leg, request, extensions), on_end)
@@ -104,7 +104,9 @@ async def _with_a_token(request: Request, flow: bytes, question: LegResult) -> L
     if binding is None:
         raise too_deep()
     if ledger := request.single_use_ledger:
-        reply = await ledger.begin(flow, binding, record_info(request.call), continuation, question.reply)
+        reply = await ledger.begin(
+            flow, binding, record_info(request.call, request.policy), continuation, question.reply
+        )
         return LegResult(reply, question.effect)
     token = Token(b"", b"", milliseconds(config.clock() + config.ttl), binding, 0, continuation)
     return LegResult(outcomes.with_state(question.reply, config.issuer.issue(token)), question.effect)
@@ -119,11 +121,17 @@ async def run_leg(request: Request, extensions: Sequence[Extension], start: LegS
         proceed: Proceed = partial(run_handler, leg)
         for extension in reversed(extensions):
             proceed = partial(extension.around_leg, leg, proceed)
-        return await proceed()
+        result = await proceed()
+        return _without_its_undos(result) if start.continuation.undos and not leg.report else result
     except Exception as error:
         if leg.stage != "before the handler":
             raise
         return LegResult(None, Effect.NOT_REACHED, error=error)
+
+
+def _without_its_undos(result: LegResult) -> LegResult:
+    """The handler has not run. If the flow ends here, nothing has undone its steps."""
+    return replace(result, is_stuck=True) if result.reply and outcomes.is_failure(result.reply) else result
 
 
 async def _judge(leg: Leg) -> LegResult | None:

@@ -25,7 +25,9 @@ async def once(config: Config, ledger: Ledger, call: Call, key: str, action: Cal
         if (cleaned := clean_key(key)) is None:
             raise Refused("key_required")
         policy, flow = config.policy_for(call), flow_id(config.audience, call, cleaned)
-        attempt = Attempt(flow, _bind(config, call), policy.retain, policy.rerun_after_crash, about=record_info(call))
+        attempt = Attempt(
+            flow, _bind(config, call), policy.retain, policy.rerun_after_crash, about=record_info(call, policy)
+        )
         result = await ledger.run(attempt, lambda start: _act(action, start))
         observation.replayed = result.replayed
         if isinstance(result.error, NoEffect):

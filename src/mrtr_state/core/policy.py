@@ -1,13 +1,19 @@
 """How the guard treats one tool, prompt or resource."""
 
+import functools
+import inspect
 import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from .protocol import KEY_ARGUMENT, Call
 
 _PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
+T = TypeVar("T")
+
+_PROTECTIONS = {"confirm": "False", "repeat_window": "0", "require_key": "False", "check": "None"}
+"""Each with the value that turns it off."""
 _LONGEST = 10 * 365 * 86_400
 
 
@@ -42,6 +48,20 @@ def check_function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a function that takes a Call.")
 
 
+def _noting_keywords(cls: type[T]) -> type[T]:
+    """A setting that was turned off can then be told from one that was forgotten."""
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def noting(self: T, **keywords: Any) -> None:
+        init(self, **keywords)
+        vars(self)["_keywords"] = frozenset(keywords)
+
+    cls.__init__ = noting  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_noting_keywords
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     single_use: bool = True
@@ -64,11 +84,16 @@ class Policy:
     """Seconds in which the same call of a tool, with no key, does not run again unasked."""
     relay: bool = False
     """Where the client cannot be asked, let the model carry the answer to `confirm`."""
+    label: Callable[[Call], object] | None = None
+    """Up to 200 characters by which the operator can tell a record, such as an order's number."""
 
     def __post_init__(self) -> None:
         check_seconds("retain", self.retain)
         check_function("idempotency_key", self.idempotency_key)
         check_function("check", self.check)
+        check_function("label", self.label)
+        if inspect.iscoroutinefunction(self.label):
+            raise TypeError("label must be a plain function, and no `async def`.")
         check_seconds("repeat_window", self.repeat_window, zero=True)
         if not (isinstance(self.confirm, bool) or callable(self.confirm)) or not isinstance(self.relay, bool):
             raise TypeError("confirm must be True, False or a function that takes a Call, and relay True or False.")
@@ -82,6 +107,12 @@ class Policy:
             raise ValueError("Idempotency keys need a record. Drop single_use=False, or the policy's key settings.")
         if self.require_key and self.idempotency_key is None:
             raise ValueError("require_key=True would refuse every call. Drop idempotency_key=None.")
+
+
+def forgotten(own: Policy, default: Policy) -> dict[str, str]:
+    """The protections of `default` that `own` does not mention, each with the value that would turn it off."""
+    stated = vars(own).get("_keywords", ())
+    return {name: off for name, off in _PROTECTIONS.items() if getattr(default, name) and name not in stated}
 
 
 def relies_on_keys(policy: Policy) -> bool:

@@ -11,7 +11,7 @@ from .ledger.ledger import Ledger
 from .ledger.moves import Attempt, LegResult
 from .legacy import LegacyAsker
 from .policy import Policy
-from .protocol import Call, Effect, Json, Refused, Value, is_modern, missing_capabilities
+from .protocol import Call, Effect, Json, NoEffect, Refused, Value, is_modern, missing_capabilities
 from .questions import Asking
 from .tokens import Binding, Continuation
 from .transport import Transport
@@ -35,6 +35,8 @@ class Request:
     """Whether a model has copied its token into an argument. Only one that was issued for that is good there."""
     needs_tool: bool = True
     """Whether it fails if the tool's definition cannot be looked up."""
+    retried_by: Literal["its client", "a queue", "nobody"] = "its client"
+    """The last two are for the run of a task."""
 
     # Admission finds these.
     binding: Binding | None = None
@@ -66,10 +68,18 @@ class FlowReport(Value, frozen=True):
     """The question in `reply`."""
     rejected: bool = False
     """Whether an earlier answer no longer holds."""
-    failed_without_effect: bool = False
-    """Whether the handler failed in a step that did not act, whatever the framework makes of that."""
+    is_certain: bool = False
+    """Whether `effect` holds, whatever the framework makes of the handler's exception."""
     resumable: bool = False
-    """Whether it failed in a step that a retry may try again."""
+    """Whether it has failed, and its record stays for a retry or the operator to go on from."""
+    is_stuck: bool = False
+    """Whether it has failed in a way that needs a person."""
+    invites_retry: bool = False
+    """Whether its failure becomes `retry_later`."""
+    remark: str = ""
+    """Follows the text of its failure."""
+    undos: int = 0
+    """How many would be left, if it failed now."""
     halt: Refused | None = None
     """Why it was stopped, to be left as a crash would leave it."""
 
@@ -84,6 +94,8 @@ class Leg:
     """How it ends in place of its handler, if its answers have ended the flow."""
     stage: Literal["before the handler", "in the handler", "after the handler"] = "before the handler"
     report: FlowReport | None = None
+    raised: NoEffect | None = None
+    """By the handler, where its framework has made a reply of that."""
 
     @property
     def claim(self) -> Claim | None:

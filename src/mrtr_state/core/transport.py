@@ -22,6 +22,9 @@ class Transport:
     has_guarded_worker = False
     """Whether the guard also stands where a task runs, and judges its answers there."""
 
+    raises = False
+    """Whether whoever called the guard always gets the handler's exception, to make a reply of it."""
+
     resumes = False
     """Whether the handler is known to have `resume=True`. `authorize` may find that out."""
 
@@ -50,6 +53,10 @@ class Transport:
         """Keeps off a framework that cancels again at every await."""
         return nullcontext()
 
+    def words_of(self, error: Exception) -> str:
+        """As much of a handler's exception as the framework is sure to show a caller."""
+        return ""
+
     def leave(self, reply: Json, cause: Exception | None) -> object:
         """Return or raise whatever takes an `@interactive` handler quietly out through the framework."""
         raise LegEnded from cause
@@ -57,6 +64,8 @@ class Transport:
 
 class FunctionTransport(Transport):
     """For `Guard.handle`, where the server is one function."""
+
+    raises = True
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar, cast, overload
 
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
@@ -11,15 +11,23 @@ from pydantic_core import to_jsonable_python
 
 from ..core.callbacks import awaited, off_loop
 from ..core.policy import check_seconds
-from ..core.protocol import InvalidAnswer, Json
+from ..core.protocol import Call, InvalidAnswer, Json
 from ..core.tokens import digest
 from ..core.validation.answers import ROOTS, SAMPLE
 from ..core.validation.results import Roots, Sample
-from . import requests, values
-from .journal import How, JournalEntry, Kind
+from . import answers, requests, values
+from .journal import FlowError, FlowTypeError, How, JournalEntry, Kind
 from .replayer import Replayer
 from .requests import Options
 
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_sessionmaker
+    from sqlalchemy.orm import Session, sessionmaker
+
+A = TypeVar("A", bound="AsyncSession")
+S = TypeVar("S", bound="Session")
+C = TypeVar("C", bound=str)
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=BaseModel)
 P = ParamSpec("P")
@@ -58,6 +66,11 @@ class Flow:
         """A framework gets here only if it can see the parameter."""
         raise RuntimeError("A handler with a Flow parameter needs @interactive, below the server's own decorator.")
 
+    @property
+    def call(self) -> Call:
+        """The request, with its principal. It has no token, state or answers."""
+        return self._replayer.leg.request.call
+
     @_in_order
     async def ask(
         self, key: str, message: str, model: type[M], *, check: Callable[[M], Awaitable[None] | None] | None = None
@@ -68,19 +81,19 @@ class Flow:
 
         async def judge(note: JournalEntry, content: Json) -> M:
             if note.settled and note.value:
-                return values.thawed(model, note.value)
-            answer = values.validated(model, content, schema)
+                return answers.thawed(model, note.value)
+            answer = answers.validated(model, content, schema)
             if check:
                 await awaited(check(answer))
-            note.value = values.frozen(answer)
+            note.value = answers.frozen(answer)
             return answer
 
         return await self._replayer.answer(key, "ask", requests.form(message, schema), judge)
 
     @_in_order
     async def choose(
-        self, key: str, message: str, options: Options, *, fallback: str | None = None, ask_if_one: bool = True
-    ) -> str:
+        self, key: str, message: str, options: Options[C], *, fallback: str | None = None, ask_if_one: bool = True
+    ) -> C:
         """Ask for one of `options`, and never put another value in its place.
 
         `fallback` is what the model passed as an argument. It is the default, and stands only for a client that
@@ -89,10 +102,10 @@ class Flow:
         field = requests.choices(options, "oneOf") | ({"default": fallback} if fallback in options else {})
         request = requests.one_field(message, key, field)
 
-        async def judge(note: JournalEntry, content: Json) -> str:
+        async def judge(note: JournalEntry, content: Json) -> C:
             if not note.settled and content[key] not in options:
                 raise InvalidAnswer(_GONE)
-            return cast(str, content[key])
+            return cast(C, content[key])
 
         def stand_in(earlier: JournalEntry | None) -> Json | None:
             offered = self._offer(key, options)
@@ -104,12 +117,12 @@ class Flow:
 
     @_in_order
     async def choose_many(
-        self, key: str, message: str, options: Options, *, at_least: int = 0, at_most: int | None = None
-    ) -> list[str]:
+        self, key: str, message: str, options: Options[C], *, at_least: int = 0, at_most: int | None = None
+    ) -> list[C]:
         """Ask for some of `options`. Each comes back at most once."""
         request = requests.one_field(message, key, requests.several(options, at_least, at_most))
 
-        async def judge(note: JournalEntry, content: Json) -> list[str]:
+        async def judge(note: JournalEntry, content: Json) -> list[C]:
             if not note.settled and not set(content[key]) <= set(options):
                 raise InvalidAnswer(_GONE)
             if not note.settled and not at_least <= len(content[key]) <= (at_most or len(options)):
@@ -123,8 +136,8 @@ class Flow:
         return await self._replayer.answer(key, "choose_many", request, judge, meaning=message, stand_in=stand_in)
 
     @_in_order
-    async def confirm(self, key: str, message: str) -> None:
-        """Return, with no value, only after an explicit yes to exactly this message. A no raises `Declined`."""
+    async def confirm(self, key: str, message: str) -> Literal[True]:
+        """Return `True`, only after an explicit yes to exactly this message. A no raises `Declined`."""
 
         async def judge(note: JournalEntry, content: Json) -> None:
             if content[key] is not True:
@@ -132,6 +145,7 @@ class Flow:
 
         request = requests.one_field(message, key, {"type": "boolean", "title": "Confirm"})
         await self._replayer.answer(key, "confirm", request, judge)
+        return True
 
     @_in_order
     async def visit(
@@ -149,7 +163,7 @@ class Flow:
                 await asyncio.sleep(min(0.25, deadline - loop.time()))
             note.value = True
 
-        await self._replayer.answer(key, "visit", requests.link(message, url), judge)
+        await self._replayer.answer(key, "visit", requests.link(key, message, url), judge)
 
     @_in_order
     async def sample(
@@ -188,11 +202,43 @@ class Flow:
 
     @overload
     async def transact(
-        self, key: str, bind: Any, fn: Callable[Concatenate[Any, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        key: str,
+        bind: "Engine",
+        fn: Callable[Concatenate["Connection", P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
     @overload
     async def transact(
-        self, key: str, bind: Any, fn: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        key: str,
+        bind: "sessionmaker[S]",
+        fn: Callable[Concatenate[S, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def transact(
+        self,
+        key: str,
+        bind: "AsyncEngine",
+        fn: Callable[Concatenate["AsyncConnection", P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def transact(
+        self,
+        key: str,
+        bind: "async_sessionmaker[A]",
+        fn: Callable[Concatenate[A, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
     @_step_in_order
     async def transact(self, key: str, bind: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -200,11 +246,13 @@ class Flow:
 
         `bind` is a SQLAlchemy `Engine` or `sessionmaker`, sync or async. `fn` must not commit.
         """
-        from .transactions import transaction
+        from .transactions import TransactStep
 
         codec = values.result_codec(key, fn)
-        action = transaction(self._replayer.leg, key, bind, codec, fn, args, kwargs)
-        return await self._replayer.step(key, "transact", codec, action, (args, kwargs))
+        step = TransactStep(self._replayer.leg, self._replayer.steps, key, bind, codec, fn)
+        return await self._replayer.step(
+            key, "transact", codec, functools.partial(step.run, args, kwargs), (args, kwargs)
+        )
 
     @overload
     async def remember(self, key: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -215,12 +263,31 @@ class Flow:
         """Like `step`, for a read such as a clock. It settles nothing, and does not count as an effect."""
         return await self._replayer.read(key, values.result_codec(key, fn), lambda: self._call(fn, args, kwargs))
 
+    def on_failure(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Have `fn` called if the flow fails, to undo the steps so far. It makes steps of its own, and cannot ask.
+
+        Undos run newest first, and only if no step is in doubt and one of them follows the last step that was done.
+        """
+        self._check_not_undoing("on_failure")
+        if not callable(fn):
+            raise FlowTypeError("on_failure needs a function, and then its arguments: write `flow.step, key, fn, x`.")
+        self._replayer.undos.add(functools.partial(fn, *args, **kwargs))
+
+    def keep(self) -> None:
+        """What has run so far stands, whatever fails later. This drops the undos."""
+        self._check_not_undoing("keep")
+        self._replayer.undos.drop()
+
     def idempotency_key(self, name: str) -> str:
         """A key for a downstream API: the same on every leg of this flow and after a crash, and in no other flow."""
         return digest(self._replayer.leg.seed.hex(), name)[:16].hex()
 
+    def _check_not_undoing(self, method: str) -> None:
+        if self._replayer.is_undoing:
+            raise FlowError(f"An undo cannot call {method}.")
+
     async def _step(self, key: str, how: How, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        async def action() -> str:
+        async def action(follows_doubt: bool) -> str:
             return values.stored(key, codec, await self._call(fn, args, kwargs))
 
         codec = values.result_codec(key, fn)
@@ -229,8 +296,8 @@ class Flow:
     def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Awaitable[Any]:
         return off_loop(functools.partial(fn, *args, **kwargs), self._replayer.leg.deadline)
 
-    def _offer(self, key: str, options: Options) -> list[str]:
-        offered = self._replayer.offered[key] = list(dict.fromkeys(options))
+    def _offer(self, key: str, options: Options[C]) -> list[str]:
+        offered = self._replayer.offered[key] = list[str](dict.fromkeys(options))
         return offered or self._replayer.decline(key, "no_options")
 
     async def _typed(self, key: str, kind: Kind, request: Json, model: type[M]) -> M:

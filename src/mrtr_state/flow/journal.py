@@ -7,11 +7,13 @@ import msgspec
 
 from ..core.protocol import Effect, Json, jsontext
 
-Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember"]
+Kind = Literal["ask", "choose", "choose_many", "confirm", "visit", "sample", "roots", "step", "remember", "refused"]
+"""The last is a step whose `NoEffect` the handler caught. Its value is the message."""
 
 How = Literal["step", "ensure", "transact"]
 
 APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the user saw, so they never settle.
+_ALWAYS_WRITTEN = ("format", "notes", "pending", "crashed")
 
 
 class FlowError(RuntimeError):
@@ -37,9 +39,28 @@ class JournalEntry(msgspec.Struct, omit_defaults=True):
     """Whether an approval before this step has since been reversed."""
     how: How = "step"
     began: int = 0
-    """When an `ensure` was first tried."""
+    """When an `ensure` or `transact` was first tried."""
     ruled: str | None = None
     """The operator's result for a step in doubt, until it is held to the step's annotation."""
+    exact: str = ""
+    """The exact form of a result, where `value` alone would come back different."""
+    is_vain: bool = False
+    """Whether it is an undo that has failed with no effect. It waits for a retry or the operator, as if in doubt."""
+
+    @property
+    def result(self) -> str:
+        return f"{self.value}\n{self.exact}" if self.exact else str(self.value)
+
+    @result.setter
+    def result(self, stored: str) -> None:
+        self.value, _, self.exact = stored.partition("\n")
+
+
+class Apology(msgspec.Struct, frozen=True):
+    """What the caller is told of a failure."""
+
+    text: str
+    reason: str | None = None
 
 
 class Journal(msgspec.Struct):
@@ -48,6 +69,13 @@ class Journal(msgspec.Struct):
     pending: str | None = None
     crashed: bool = False
     """Whether a leg died and was taken over. It may have had effects that are not noted."""
+    undos_added: int = 0
+    undos_dropped: int = 0
+    """The oldest, by `Flow.keep`."""
+    undos_run: int = 0
+    """The newest."""
+    failing: Apology | None = None
+    """Set before the first undo. From then on the flow never goes forward."""
 
     @staticmethod
     def load(state: str | None) -> "Journal":
@@ -57,7 +85,8 @@ class Journal(msgspec.Struct):
             raise FlowError("This flow began under a handler of another kind. Start the call again.") from None
 
     def dump(self) -> str:
-        return jsontext.dumps(msgspec.to_builtins(self)).decode()
+        fields = {name: value for name, value in msgspec.to_builtins(self).items() if value or name in _ALWAYS_WRITTEN}
+        return jsontext.dumps(fields).decode()
 
     def receive(self, answers: Json | None, tries: int) -> None:
         if self.pending is not None and answers:
@@ -81,6 +110,21 @@ class Journal(msgspec.Struct):
         if note and note.answer is not None and note.kind not in APPROVALS:
             note.settled = True
 
+    def begin_failing(self, apology: Apology) -> None:
+        """A replay must get as far as this run did, so no answer is judged again."""
+        self.failing, self.pending = apology, None
+        for key in self.notes:
+            self.settle(key)
+
+    def undos_left(self) -> int:
+        return self.undos_added - self.undos_dropped - self.undos_run
+
+    def has_failures(self) -> bool:
+        return self.failing is not None or any(note.kind == "refused" for note in self.notes.values())
+
+    def in_doubt(self) -> list[str]:
+        return [key for key in self.steps() if self.notes[key].value is None]
+
     def binding_keys(self) -> set[str]:
         """The answers and steps that a later leg may not skip."""
         return {key for key, note in self.notes.items() if note.answer is not None or note.kind == "step"}
@@ -89,7 +133,7 @@ class Journal(msgspec.Struct):
         return Effect.STARTED if self.crashed or self.steps() else Effect.NONE
 
     def steps(self) -> list[str]:
-        return [key for key, note in self.notes.items() if note.kind == "step"]
+        return [key for key, note in self.notes.items() if note.kind == "step" and not note.is_vain]
 
     def history(self) -> str:
         steps = list(map(repr, self.steps()))
@@ -102,7 +146,7 @@ class Journal(msgspec.Struct):
         keys = list(self.notes)
         for later in keys[keys.index(key) + 1 :]:
             note = self.notes[later]
-            if note.kind == "remember":
+            if note.kind in ("remember", "refused"):
                 del self.notes[later]
             elif note.kind == "step":
                 note.stale = True

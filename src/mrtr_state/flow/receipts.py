@@ -7,29 +7,18 @@ import contextlib
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-try:
-    from sqlalchemy import (
-        BigInteger,
-        Column,
-        Connection,
-        Engine,
-        LargeBinary,
-        MetaData,
-        String,
-        Table,
-        bindparam,
-        event,
-    )
-    from sqlalchemy.exc import DBAPIError, IntegrityError
-    from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
-    from sqlalchemy.orm import Session, sessionmaker
-    from sqlalchemy.util import await_only, greenlet_spawn
-except ImportError:
-    raise ImportError("flow.transact needs the sql extra: install mrtr-state[sql].") from None
+from sqlalchemy import BigInteger, Column, Connection, LargeBinary, MetaData, String, Table, bindparam, inspect, text
+from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.util import await_only, greenlet_spawn
 
+from .binds import CommittedApart, Misuse, transaction_on
+from .steps import NotSent, RolledBack
+
+VOID = b""
+"""The result of a receipt that only keeps a paused worker from committing."""
 RECEIPTS = Table(
     "mrtr_state_receipts",
     MetaData(),
@@ -40,6 +29,19 @@ RECEIPTS = Table(
 _THIS = RECEIPTS.c.id == bindparam("receipt")
 _INSERT, _FILL = RECEIPTS.insert(), RECEIPTS.update().where(_THIS)
 _SELECT, _DELETE = RECEIPTS.select().where(_THIS), RECEIPTS.delete().where(_THIS)
+_LOCK_WAIT = "1s"
+_SET_LOCK_WAIT = text("SELECT set_config('lock_timeout', :wait, true)")
+# Default privileges may give a new table to other roles, and whoever can delete a receipt can have its effect again.
+_CLOSE_TO_OTHERS = text("""
+DO $$ DECLARE other oid; BEGIN
+    FOR other IN
+        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'mrtr_state_receipts'::regclass AND grantee <> relowner
+    LOOP
+        EXECUTE 'REVOKE ALL ON mrtr_state_receipts FROM '
+            || CASE other WHEN 0 THEN 'PUBLIC' ELSE other::regrole::text END;
+    END LOOP;
+END $$""")
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -47,27 +49,10 @@ class Work(NamedTuple):
     id: str
     fn: Callable[[Any], Any]
     seal: Callable[[Any], bytes]
-
-
-class Autocommits(Exception):
-    """A rollback does not undo a write there."""
-
-
-class CommittedApart(Exception):
-    """The user's function ended the transaction, so the receipt proves nothing."""
-
-
-class NothingCommitted(Exception):
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def is_bind(bind: object) -> bool:
-    return isinstance(bind, Engine | sessionmaker) or is_async(bind)
-
-
-def is_async(bind: object) -> bool:
-    return isinstance(bind, AsyncEngine | async_sessionmaker)
+    may_be_locked: bool = False
+    """Whether a frozen worker may hold the receipt."""
+    follows_doubt: bool = False
+    """Whether an earlier try may still be on its way."""
 
 
 async def run_async(bind: Any, work: Work) -> bytes:
@@ -76,92 +61,105 @@ async def run_async(bind: Any, work: Work) -> bytes:
 
 
 def run(bind: Any, work: Work) -> bytes:
-    """The receipt's result, whoever committed it. Any exception but `NothingCommitted` leaves the effect in doubt."""
-    reached = False
+    """The receipt's result, whoever committed it. Any exception but a `DidNotAct` leaves the effect in doubt."""
+    try:
+        return _try(bind, work)
+    except NotSent as failure:
+        if not _is_disconnect(failure.error):
+            raise
+    return _try(bind, work)  # The server had dropped an idle connection, and the pool now makes new ones.
+
+
+def is_lock_timeout(error: Exception) -> bool:
+    cause = getattr(error, "orig", None)
+    codes = [getattr(cause, name, None) for name in ("sqlstate", "pgcode", "sqlite_errorname")]
+    return "55P03" in codes or "SQLITE_BUSY" in codes
+
+
+def _is_disconnect(error: Exception) -> bool:
+    return isinstance(error, DBAPIError) and error.connection_invalidated
+
+
+def _try(bind: Any, work: Work) -> bytes:
+    is_connected = has_begun = False
     try:
         _prepare(bind)
-        with _opened(bind) as (handle, own):
-            transaction, commits = own.begin(), _watch_commits(own)
-            _insert(own, work.id)
-            reached = True
-            try:
-                value = work.fn(handle)
-            finally:
-                if commits:
-                    raise CommittedApart
-            if not transaction.is_active:
-                raise CommittedApart
-            result = work.seal(value)
-            if _connection(own).execute(_FILL, {"receipt": work.id, "result": result}).rowcount != 1:
+        with transaction_on(bind) as transaction:
+            is_connected = True
+            _insert(transaction.connection, work.id, is_impatient=work.may_be_locked)
+            has_begun = True
+            result = work.seal(transaction.call(work.fn))
+            if transaction.connection.execute(_FILL, {"receipt": work.id, "result": result}).rowcount != 1:
                 raise CommittedApart
             transaction.commit()
             return result
-    except (Autocommits, CommittedApart):
+    except CommittedApart:
         raise
     except Exception as error:
-        try:
-            found = _look_up(bind, work.id)
-        except DBAPIError:
-            raise (error if reached else NothingCommitted(error)) from None
-        if found is None:
-            raise NothingCommitted(error) from None
-        return found
+        if not has_begun and (not is_connected or _is_disconnect(error) or is_lock_timeout(error)):
+            raise NotSent(error) from None
+        return _after_a_failure(bind, work, error, has_begun=has_begun)
 
 
-def _look_up(bind: Any, id: str) -> bytes | None:
+def _after_a_failure(bind: Any, work: Work, error: Exception, *, has_begun: bool) -> bytes:
+    try:
+        found = _look_up(bind, work.id, fences=work.follows_doubt and has_begun)
+    except CommittedApart:
+        raise
+    except Exception:
+        raise (error if has_begun else NotSent(error)) from None
+    if found is None:
+        raise (RolledBack if has_begun else NotSent)(error) from None
+    return found
+
+
+def _look_up(bind: Any, id: str, *, fences: bool) -> bytes | None:
     """By an insert, which waits for a commit that is still on its way. A select would not."""
-    with _opened(bind) as (_, own):
-        try:
-            _insert(own, id)
-            return None
-        except IntegrityError:
-            own.rollback()
-        result: bytes | None = _connection(own).execute(_SELECT, {"receipt": id}).one().result
+    with contextlib.suppress(IntegrityError), transaction_on(bind) as transaction:
+        _insert(transaction.connection, id, VOID, is_impatient=True)
+        if fences:
+            transaction.commit()
+        return None
+    with transaction_on(bind) as transaction:
+        result: bytes | None = transaction.connection.execute(_SELECT, {"receipt": id}).one().result
     if result is None:
         raise CommittedApart
     return result
 
 
 def _prepare(bind: Any) -> None:
-    """Make the table, and see that a rollback works: drivers have many ways to context autocommit on."""
+    """Make the table, and see that a rollback works: drivers have many ways to turn autocommit on."""
     if bind in _prepared:
         return
-    for last in (False, True):  # Another worker may be making it too.
-        with contextlib.suppress(*() if last else (DBAPIError,)), _opened(bind) as (_, own):
-            RECEIPTS.create(_connection(own), checkfirst=True)
-            own.commit()
-    with _opened(bind) as (_, own):
-        _insert(own, probe := os.urandom(32).hex())
-        own.rollback()
-        if _connection(own).execute(_DELETE, {"receipt": probe}).rowcount:
-            raise Autocommits
+    try:
+        _make_table(bind)
+    except DBAPIError:  # Another worker may be making it too.
+        _make_table(bind)
+    probe = os.urandom(32).hex()
+    with transaction_on(bind) as transaction:
+        _insert(transaction.connection, probe)
+    with transaction_on(bind) as transaction:
+        if transaction.connection.execute(_DELETE, {"receipt": probe}).rowcount:
+            raise Misuse("needs transactions, and its engine commits every statement. Drop AUTOCOMMIT.")
     _prepared.add(bind)
 
 
-@contextlib.contextmanager
-def _opened(bind: Any) -> Iterator[tuple[Any, Connection | Session]]:
-    """What the user's function gets, and its sync self. Leaving rolls back what is not committed."""
-    if isinstance(bind, AsyncEngine):
-        handle: Any = await_only(bind.connect().start())
-        own = handle.sync_connection
-    else:
-        handle = bind.connect() if isinstance(bind, Engine) else bind()
-        own = handle.sync_session if is_async(bind) else handle
-    with own:
-        yield handle, own
+def _make_table(bind: Any) -> None:
+    with transaction_on(bind) as transaction:
+        connection = transaction.connection
+        if not inspect(connection).has_table(RECEIPTS.name):
+            RECEIPTS.create(connection)
+            if connection.dialect.name == "postgresql":
+                connection.execute(_CLOSE_TO_OTHERS)
+            transaction.commit()
 
 
-def _connection(own: Connection | Session) -> Connection:
-    return own.connection() if isinstance(own, Session) else own
-
-
-def _insert(own: Connection | Session, id: str) -> None:
-    _connection(own).execute(_INSERT, {"id": id, "created": int(time.time())})
-
-
-def _watch_commits(own: Connection | Session) -> list[None]:
-    commits: list[None] = []
-    if isinstance(own, Session):
-        event.listen(own, "before_commit", lambda _: None if own.in_nested_transaction() else commits.append(None))
-    event.listen(_connection(own), "commit", lambda _: commits.append(None))
-    return commits
+def _insert(connection: Connection, id: str, result: bytes | None = None, *, is_impatient: bool = False) -> None:
+    """Only PostgreSQL waits for a lock without a limit of its own."""
+    usual = None
+    if is_impatient and connection.dialect.name == "postgresql":
+        usual = connection.scalar(text("SELECT current_setting('lock_timeout')"))
+        connection.execute(_SET_LOCK_WAIT, {"wait": _LOCK_WAIT})
+    connection.execute(_INSERT, {"id": id, "created": int(time.time()), "result": result})
+    if usual is not None:
+        connection.execute(_SET_LOCK_WAIT, {"wait": usual})

@@ -2,24 +2,30 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
+from ..core.callbacks import awaited
 from ..core.protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused
 from ..core.questions import Asking
 from ..core.request import Leg
 from ..core.tokens import digest
 from ..core.validation.answers import is_refusal
 from .journal import APPROVALS, FlowError, FlowTypeError, How, Journal, JournalEntry, Kind
-from .sequencer import CallSequencer, Pending
-from .steps import Steps
+from .sequencer import CallSequencer, Interruption, Pending
+from .steps import Action, Steps
+from .undos import Undos
 from .values import Codec, stored
 
 T = TypeVar("T")
 
+_undoing: ContextVar["tuple[Replayer, CallSequencer] | None"] = ContextVar("mrtr_state.undoing", default=None)
+
 
 class Replayer:
     def __init__(self, leg: Leg, journal: Journal, steps: Steps, *, last_round: bool) -> None:
-        self.leg, self.journal, self.steps, self.sequencer = leg, journal, steps, CallSequencer()
+        self.leg, self.journal, self.steps, self.undos = leg, journal, steps, Undos(journal)
+        self._handlers_sequencer = CallSequencer()
         self.offered: dict[str, list[str]] = {}
         """The options of each choice, for a client that cannot be asked."""
         self.rejected = False
@@ -30,11 +36,42 @@ class Replayer:
         self._unreached = journal.binding_keys()
         self._declined = self._approved = self._approved_again = False
 
+    @property
+    def sequencer(self) -> CallSequencer:
+        """Undos have their own. A task that the handler left behind still gets the handler's, which is closed."""
+        undoing = _undoing.get()
+        return undoing[1] if undoing and undoing[0] is self else self._handlers_sequencer
+
+    @property
+    def is_undoing(self) -> bool:
+        return self.sequencer is not self._handlers_sequencer
+
+    @property
+    def has_skipped_a_step(self) -> bool:
+        return not self._unreached.isdisjoint(self.journal.steps())
+
+    async def undo(self) -> None:
+        """Run the undos that are left, up to one that raises or leaves a step in doubt."""
+        for callback in self.undos.newest_first():
+            sequencer = CallSequencer()
+            reset = _undoing.set((self, sequencer))
+            try:
+                await awaited(callback())
+            finally:
+                _undoing.reset(reset)
+                await sequencer.close()
+                if sequencer.pending:
+                    raise sequencer.pending
+            if sequencer.forgot_await or not self._used.isdisjoint(self.journal.in_doubt()):
+                return
+
     def reach(self, key: str, kind: Kind) -> JournalEntry | None:
         if not isinstance(key, str):
             raise FlowTypeError("The key of a flow call must be a string.")
+        self.steps.record_caught_refusal()
         note = self.journal.notes.get(key)
-        if key in self._used or (note and note.kind != kind):
+        kinds = ("step", "refused") if kind == "step" else (kind,)
+        if key in self._used or (note and note.kind not in kinds):
             raise FlowError(f"The key {key!r} is used twice. Give each question and step its own, in a loop too.")
         self._used.add(key)
         self._unreached.discard(key)
@@ -56,13 +93,15 @@ class Replayer:
         An answer holds while `meaning` stays the same, by default the whole request. `stand_in` may supply content
         in place of asking.
         """
+        if self.is_undoing:
+            raise FlowError(f"An undo cannot ask {key!r}, or any other question.")
         note = self.reach(key, kind)
         self._approved |= kind in APPROVALS
         self._approved_again |= note is not None and note.was_yes is not None
         fingerprint, reason = digest(request if meaning is None else meaning)[:16].hex(), ""
         if note and note.answer is not None:
             try:
-                if note.fingerprint != fingerprint and not note.settled:
+                if note.fingerprint != fingerprint and not (note.settled or self.journal.failing):
                     raise InvalidAnswer("This has changed since your last answer.")
                 if is_refusal(note.answer):
                     self.decline(key, note.answer["action"])
@@ -85,6 +124,7 @@ class Replayer:
         asking = Asking({key: request}, {}, note.asks, {key: reason} if reason else {})
         if asking.exhausted or self._last_round:
             self.decline(key, "gave_up")
+        self._stop_if_failing()
         note.fingerprint = fingerprint
         self.journal.notes[key], self.journal.pending = note, key
         raise Pending(asking)
@@ -99,22 +139,33 @@ class Replayer:
     async def read(self, key: str, codec: Codec, work: Callable[[], Awaitable[Any]]) -> Any:
         """The recorded result of a read. It runs only if there is none."""
         if not (note := self.reach(key, "remember")):
-            note = self.journal.notes[key] = JournalEntry("remember", value=stored(key, codec, await work()))
-        return codec.load(note.value)
+            self._stop_if_failing()
+            note = JournalEntry("remember")
+            note.result = stored(key, codec, await work())
+            self.journal.notes[key] = note
+        return codec.load(note.result)
 
-    async def step(self, key: str, how: How, codec: Codec, action: Callable[[], Awaitable[str]], arguments: Any) -> Any:
-        """The recorded result of a step. `action` runs only if there is none, and returns it as `stored`."""
-        if note := self.reach(key, "step"):
-            if note.stale and not self.sequencer.cleaning_up:
-                raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
-            if self._approved_again and note.fingerprint not in ("", _fingerprint(*arguments)):
-                raise FlowError(
-                    f"Step {key!r} ran with other arguments than the user has now approved, so the call ended."
-                )
-            if note.value is not None or self.steps.settled(key, note, codec):
-                return codec.load(note.value)
-        self._begin_step(key)
-        return codec.load(await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action))
+    async def step(self, key: str, how: How, codec: Codec, action: Action, arguments: Any) -> Any:
+        """The recorded result of a step. `action` runs only if there is none."""
+        note = self.reach(key, "step")
+        if note and note.kind == "refused":
+            self.steps.refuse_again(key, note)
+        if note:
+            self.undos.follow_the_last_step = False
+            self._check_still_stands(key, note, arguments)
+        if note and (note.value is not None or self.steps.settled(key, note, codec)):
+            result = note.result
+        else:
+            self._begin_step(key)
+            result = await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action)
+        self.undos.follow_the_last_step = False
+        return codec.load(result)
+
+    def _check_still_stands(self, key: str, note: JournalEntry, arguments: Any) -> None:
+        if note.stale and not self.sequencer.cleaning_up:
+            raise FlowError(f"Step {key!r} ran on an answer that the user has since reversed, so the call ended.")
+        if self._approved_again and note.fingerprint not in ("", _fingerprint(*arguments)):
+            raise FlowError(f"Step {key!r} ran with other arguments than the user has now approved, so the call ended.")
 
     def may_begin(self, key: object) -> bool:
         """Whether a step would now skip nothing of an earlier leg."""
@@ -122,7 +173,7 @@ class Replayer:
             return True
         entry = self.journal.notes.get(key)
         has_result = entry is not None and entry.value is not None
-        return has_result or self._unreached <= {key}
+        return has_result or self.is_undoing or self._unreached <= {key}
 
     def check_return(self) -> None:
         skipped = [self.journal.notes[key] for key in self._unreached if key in self.journal.notes]
@@ -133,10 +184,16 @@ class Replayer:
     def _begin_step(self, key: str) -> None:
         if not self.leg.request.single_use_ledger:
             raise FlowError(f"Step {key!r} needs single use: a store, and a policy without single_use=False.")
-        if not self.sequencer.cleaning_up:
+        self._stop_if_failing()
+        if not (self.sequencer.cleaning_up or self.is_undoing):
             self._check_nothing_skipped(f"Step {key!r} was reached", excused=False)
         while self._unsettled:
             self.journal.settle(self._unsettled.pop())
+
+    def _stop_if_failing(self) -> None:
+        """The handler of a failing flow is replayed only as far as it has results."""
+        if self.journal.failing and not self.is_undoing:
+            raise Interruption
 
     def _check_nothing_skipped(self, what: str, *, excused: bool) -> None:
         if self.sequencer.forgot_await:

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, PydanticUserError
+from pydantic import AnyUrl, BaseModel, PydanticUserError
 
 from ..core.protocol import Json
 from ..core.validation.answers import ELICIT
 from ..core.validation.schemas import branches
 from .journal import FlowTypeError
 
-Options = list[str] | tuple[str, ...] | Mapping[str, str]
+C = TypeVar("C", bound=str)
+Options = list[C] | tuple[C, ...] | Mapping[C, str]
 
 _FORMATS = ("email", "uri", "date", "date-time")
 _KEYWORDS = {
@@ -27,15 +28,27 @@ def form(message: str, schema: Json) -> Json:
     return {"method": ELICIT, "params": {"mode": "form", "message": message, "requestedSchema": schema}}
 
 
-def link(message: str, url: str) -> Json:
+def link(key: str, message: str, url: object) -> Json:
+    url = str(url).strip()
+    if not _is_absolute(url):
+        raise FlowTypeError(f"{key!r} needs a whole URL, such as https://example.com/pay. It got {url[:200]!r}.")
     return {"method": ELICIT, "params": {"mode": "url", "message": message, "url": url}}
+
+
+def _is_absolute(url: str) -> bool:
+    """To a parser, `localhost:8000/pay` has the scheme localhost."""
+    try:
+        scheme = AnyUrl(url).scheme
+    except ValueError:
+        return False
+    return scheme in ("mailto", "tel", "sms") or url[len(scheme) :].startswith("://")
 
 
 def one_field(message: str, name: str, field: Json) -> Json:
     return form(message, {"type": "object", "properties": {name: field}, "required": [name]})
 
 
-def choices(options: Options, titled: str) -> Json:
+def choices(options: Options[C], titled: str) -> Json:
     """`titled` is the keyword for options with labels: `oneOf` for one choice, `anyOf` for several."""
     if not isinstance(options, (list, tuple, Mapping)) or not all(isinstance(value, str) for value in options):
         raise FlowTypeError("options must be a list or tuple of strings, or a mapping from each value to its label.")
@@ -44,7 +57,7 @@ def choices(options: Options, titled: str) -> Json:
     return {"type": "string", "enum": list(dict.fromkeys(options))}
 
 
-def several(options: Options, least: int, most: int | None) -> Json:
+def several(options: Options[C], least: int, most: int | None) -> Json:
     if type(least) is not int or least < 0 or not (most is None or (type(most) is int and most >= max(least, 1))):
         raise FlowTypeError("at_least must be 0 or more, and at_most must be 1 or more and no less than at_least.")
     bounds = {name: bound for name, bound in (("minItems", least), ("maxItems", most)) if bound}
@@ -96,7 +109,7 @@ def _field(name: str, field: Json, root: Json, *, local_time: bool) -> Json:
     return flat
 
 
-def _single_type(name: str, field: object, root: Json) -> tuple[Mapping[str, Any], Options | None]:
+def _single_type(name: str, field: object, root: Json) -> tuple[Mapping[str, Any], Options[str] | None]:
     """The branch that says the field's type, and the options that every list of them in the field allows."""
     lists: list[dict[Any, str | None]] = []
     typed: list[Mapping[str, Any]] = []

@@ -6,38 +6,18 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..core.admission import with_tool_if_known
 from ..core.callbacks import despite_cancellation
-from ..core.handler import as_failure, without_effect
-from ..core.ledger.ledger import unknown
 from ..core.leg import ask_at_once
-from ..core.protocol import (
-    CannotAsk,
-    Declined,
-    Effect,
-    Json,
-    NoEffect,
-    Refused,
-    limits,
-    missing_capabilities,
-    outcomes,
-    replace,
-)
-from ..core.questions import Asking
+from ..core.protocol import CannotAsk, Effect, Refused, limits, missing_capabilities, outcomes, replace
 from ..core.request import FlowReport, Leg
 from ..core.telemetry import log
+from .failing import Failing
 from .flow import Flow
 from .journal import FlowError, Journal
 from .replayer import Replayer
-from .sequencer import Halt, Pending
+from .sequencer import Halt, Interruption, Pending
 from .steps import Steps
-
-_WHY = {
-    "decline": "the user declined",
-    "cancel": "the user dismissed it",
-    "cannot_ask": "this client cannot be asked",
-    "no_options": "there is nothing to choose from",
-    "gave_up": "it was asked too often, or the call has used up its questions",
-}
 
 
 class FlowRunner:
@@ -47,6 +27,8 @@ class FlowRunner:
         self._resume = resume
         self._leg, self._name, self._call = leg, name, call
         self._journal = Journal(crashed=True)  # until the real one is read
+        self._report = FlowReport(Effect.STARTED)
+        self._rejected = False
 
     async def run_unclaimed(self) -> Any:
         """A hang-up stops a handler only before its first step. Between two, it would leave half of the work."""
@@ -69,56 +51,79 @@ class FlowRunner:
         return task.result()
 
     async def run(self) -> Any:
-        leg, replayer, steps, rounds = self._leg, None, None, itertools.count()
-        report, cause = FlowReport(Effect.STARTED), None
+        leg = self._leg
         try:
-            journal = self._journal = self._load()
-            steps = Steps(leg, journal, resume=self._resume)
-            while not report.asking:
-                replayer = Replayer(self._leg, journal, steps, last_round=next(rounds) == limits.ROUNDS)
-                try:
-                    result = await _run(replayer, self._call)
-                finally:
-                    report = replace(report, rejected=report.rejected or replayer.rejected)
-                if isinstance(result, Halt):
-                    raise result.why
-                if not isinstance(result, Pending):
-                    return result
-                report = replace(report, asking=await self._consult(result.asking))
-            report = replace(report, reply=outcomes.question(report.asking.shown, journal.dump()))
-        except Exception as error:
-            if replayer and isinstance(replayer.sequencer.pending, Halt):
-                report = replace(report, halt=replayer.sequencer.pending.why)
-            elif steps:
-                harmless = error is steps.harmless and self._journal.effect() is Effect.NONE
-                resumable = error is steps.repeatable and not harmless
-                report = replace(report, failed_without_effect=harmless, resumable=resumable)
-            if not isinstance(error, Declined | NoEffect | Refused | FlowError):
-                raise
-            if isinstance(error, FlowError):  # Its text has the flow's keys, which may be made of arguments.
-                log.error("The handler %s broke a rule of Flow. Its reply says which.", self._name)
-            reply = outcomes.crash() if report.halt else self._failure(error, replayer.offered if replayer else {})
-            report, cause = replace(report, reply=reply), error
+            self._load()
+        except FlowError as error:
+            has_undos = leg.start.continuation.undos > 0
+            leg.report = FlowReport(Effect.STARTED, outcomes.failure(leg.call, str(error)), is_stuck=has_undos)
+            return self._leave(leg.report, error)
+        steps = Steps(leg, self._journal, resume=self._resume)
+        try:
+            await with_tool_if_known(leg.request)
+            return await (self._finish_failing(steps) if self._journal.failing else self._go_forward(steps))
         finally:
-            self._leg.report = replace(report, effect=self._journal.effect())
-            if steps:
-                steps.note()
-        assert report.reply
-        return leg.request.transport.leave(report.reply, cause)
+            effect = self._report.effect if self._report.is_certain else self._journal.effect()
+            leg.report = replace(self._report, effect=effect, rejected=self._rejected, undos=self._journal.undos_left())
+            steps.note()
 
-    def _load(self) -> Journal:
+    def _load(self) -> None:
         start, call = self._leg.start, self._leg.call
         journal, so_far = Journal.load(call.state), start.continuation
         journal.crashed |= so_far.effect is Effect.STARTED and not journal.steps()
         journal.crashed |= start.is_blind
         journal.receive(call.answers, so_far.tries)
-        return journal
+        self._journal = journal
 
-    async def _consult(self, asking: Asking) -> Asking | None:
+    async def _go_forward(self, steps: Steps) -> Any:
+        for number in itertools.count():  # pragma: no branch - The last round cannot ask.
+            replayer = Replayer(self._leg, self._journal, steps, last_round=number == limits.ROUNDS)
+            try:
+                result = await self._replay(replayer)
+                if isinstance(result, Pending):
+                    result = await self._consult(result)
+                    if result is None:
+                        continue
+            except Exception as error:
+                self._report = await Failing(replayer, self._name).after(error)
+                if not (self._report.reply or self._report.halt):
+                    raise
+                return self._leave(self._report, error)
+            return self._interrupted(result) if isinstance(result, Halt | Pending) else result
+
+    async def _finish_failing(self, steps: Steps) -> Any:
+        """The handler runs only to add its undos again. However it ends, the flow has failed as the journal says."""
+        assert self._journal.failing
+        replayer = Replayer(self._leg, self._journal, steps, last_round=False)
+        cause: Exception = FlowError(self._journal.failing.text)
+        try:
+            await self._replay(replayer)
+        except Exception as error:
+            cause = error
+        self._report = await Failing(replayer, self._name).go_on()
+        return self._leave(self._report, cause)
+
+    async def _replay(self, replayer: Replayer) -> Any:
+        """The handler's result, or what interrupted it. After that, whatever else the handler did is discarded."""
+        sequencer = replayer.sequencer
+        try:
+            result = await self._call(Flow(replayer))
+        except (Exception, Interruption, BaseExceptionGroup):
+            if not sequencer.pending:
+                raise
+        finally:
+            await sequencer.close()
+            self._rejected |= replayer.rejected
+        if sequencer.pending:
+            return sequencer.pending
+        replayer.check_return()
+        return result
+
+    async def _consult(self, pending: Pending) -> Pending | Halt | None:
         """Ask at once, if the session allows it. Otherwise the question ends the leg."""
-        leg = self._leg
+        leg, asking = self._leg, pending.asking
         if not leg.request.asker:
-            return asking
+            return pending
         try:
             answered = await ask_at_once(leg, asking, leg.request.policy)
             self._journal.receive(answered.kept, answered.tries)
@@ -127,26 +132,22 @@ class FlowRunner:
             left = {name: value for name, value in (leg.request.call.capabilities or {}).items() if name not in lacking}
             leg.request.call = replace(leg.request.call, capabilities=left)
             self._journal.receive(None, 0)
+        except Refused as refused:
+            if refused.reason != "store_unavailable":
+                raise
+            return Halt(Refused("in_progress", "The answer could not be recorded, so it was not acted on."))
         return None
 
-    def _failure(self, error: Exception, offered: dict[str, list[str]]) -> Json:
-        call, history, effect = self._leg.call, self._journal.history(), self._journal.effect()
-        if isinstance(error, NoEffect):
-            return without_effect(call, error, effect).reply or {}
-        if isinstance(error, Refused):
-            refused = as_failure(error)
-            if refused.reason == "outcome_unknown":
-                effect = Effect.UNKNOWN
-                if self._leg.claim:
-                    refused = unknown(self._leg.claim.flow, "its handler said so", refused.detail)
-            return outcomes.failure(call, f"{refused} {history}", effect, refused.reason)
-        if isinstance(error, Declined):
-            detail = f"Question {error.key!r}: {_WHY[error.reason]}. {history}"
-            if error.reason == "cannot_ask" and error.key in offered:
-                choices = ", ".join(offered[error.key])
-                detail += f" Ask the user yourself, and call again with their choice of: {choices}."
-            return outcomes.refusal(call, Refused("declined", detail), effect)
-        return outcomes.failure(call, f"{error} {history}", effect)
+    def _interrupted(self, interruption: Halt | Pending) -> Any:
+        if isinstance(interruption, Halt):
+            self._report = FlowReport(Effect.STARTED, halt=interruption.why)
+        else:
+            question = outcomes.question(interruption.asking.shown, self._journal.dump())
+            self._report = FlowReport(Effect.STARTED, question, asking=interruption.asking)
+        return self._leave(self._report, None)
+
+    def _leave(self, report: FlowReport, cause: Exception | None) -> object:
+        return self._leg.request.transport.leave(report.reply or outcomes.crash(), report.halt or cause)
 
 
 @functools.cache
@@ -154,19 +155,3 @@ def _warn_unclaimed(name: str) -> None:
     log.warning(
         "A step of %s ran in a first leg without an idempotency key, where nothing can resume. Require a key.", name
     )
-
-
-async def _run(replayer: Replayer, call: Callable[[Flow], Awaitable[Any]]) -> Any:
-    """The handler's result, or what ended its leg: once a question is out or the leg is halted,
-    whatever else the handler did is discarded."""
-    try:
-        result = await call(Flow(replayer))
-    except (Exception, Pending, Halt, BaseExceptionGroup):
-        if not replayer.sequencer.pending:
-            raise
-    finally:
-        await replayer.sequencer.close()
-    if replayer.sequencer.pending:
-        return replayer.sequencer.pending
-    replayer.check_return()
-    return result

@@ -16,15 +16,19 @@ _CATCH_UP = 500  # hundredths of a second
 _inside: ContextVar["CallSequencer | None"] = ContextVar("mrtr_state.inside", default=None)
 
 
-class Pending(BaseException):
-    """Ends the leg with a question. It is no `Exception`, so that `except Exception` cannot swallow it."""
+class Interruption(BaseException):
+    """Ends a run of the handler. It is no `Exception`, so that `except Exception` cannot swallow it."""
+
+
+class Pending(Interruption):
+    """Ends the leg with a question."""
 
     def __init__(self, asking: Asking) -> None:
         super().__init__()
         self.asking = asking
 
 
-class Halt(BaseException):
+class Halt(Interruption):
     """Stops the leg where it is, as a crash would. A handler must not clean up after what another may go on with."""
 
     def __init__(self, why: Refused) -> None:
@@ -34,7 +38,7 @@ class Halt(BaseException):
 
 class CallSequencer:
     def __init__(self) -> None:
-        self.pending: Pending | Halt | None = None
+        self.pending: Interruption | None = None
         self.cleaning_up = False
         """Whether the current call stands in an `except` block."""
         self.forgot_await = False
@@ -104,7 +108,7 @@ class CallSequencer:
             reset = _inside.set(self)
             try:
                 return await work()
-            except (Pending, Halt) as pending:
+            except Interruption as pending:
                 self.pending = pending
                 raise
             except BaseException as failure:

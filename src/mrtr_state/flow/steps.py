@@ -1,24 +1,49 @@
 """One step's run: the checkpoint before it, and what its end says of its effect."""
 
 from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from ..core.callbacks import NoThread
 from ..core.ledger.records import Checkpoint, Resolution
-from ..core.protocol import NoEffect, Refused, limits, replace
+from ..core.protocol import NoEffect, Refused, Value, limits, replace
 from ..core.request import Leg
 from .journal import FlowError, How, Journal, JournalEntry
 from .sequencer import Halt
 from .values import Codec
 
-_KEY_LIFE = 23 * 3_600_000  # ms. Services forget an idempotency key after a day.
+_HOUR = 3_600_000  # ms
+_SAFE_TO_REPEAT = {
+    "ensure": 23 * _HOUR,  # Services forget an idempotency key after a day.
+    "transact": 7 * 24 * _HOUR,  # Its receipt may be cleaned up.
+}
 _NAMED = 1000  # finished steps in a checkpoint
 
+Action = Callable[[bool], Awaitable[str]]
+"""Is told whether an earlier try is in doubt. Returns the result as `stored`."""
 
-class RolledBack(Exception):
+
+class DidNotAct(Exception):
     """Carries the failure of a try that is known to have done nothing."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+class RolledBack(DidNotAct):
+    """Nor has any earlier try, and none still can."""
+
+
+class NotSent(DidNotAct):
+    """It never got to its database, so it says nothing of an earlier try."""
+
+
+class StepFailure(Value, frozen=True):
+    key: str
+    error: BaseException
+    may_have_acted: bool
+    may_pass: bool
+    """Whether another try is safe, and could succeed."""
+    was_not_sent: bool = False
 
 
 class Steps:
@@ -26,27 +51,35 @@ class Steps:
 
     def __init__(self, leg: Leg, journal: Journal, *, resume: bool) -> None:
         self._leg, self._journal, self._resume = leg, journal, resume
+        self.has_run = False
+        """Whether any has acted in this leg."""
+        self.failure: StepFailure | None = None
+        """Of the latest step, unless another has begun since."""
         self.failed: str | None = None
-        self.harmless: BaseException | None = None
-        """The failure of a step that did not act."""
-        self.repeatable: BaseException | None = None
-        """The failure of a step that a retry may try again."""
+        """The latest step that failed, also if the handler has gone on."""
         self._built_on_failure = self._too_large = False
-        self._found = leg.start.checkpoint
-        if self._found and self._found.ruling:
-            self._take(self._found, self._found.ruling)
+        found = leg.start.checkpoint
+        if found and found.ruling and not found.ruling.is_of_a_queue:
+            self._take(found, found.ruling)
         if leg.claim and leg.claim.record.resumes != resume:
             leg.claim.record = replace(leg.claim.record, resumes=resume)
 
     def _take(self, found: Checkpoint, ruling: Resolution) -> None:
         """Into the journal at once, since the handler may ask or die before it gets to that step."""
-        for key in [key for key in self._journal.steps() if _text(key) == found.doubt]:
+        notes = self._journal.notes
+        for key in [key for key in notes if _text(key) == found.doubt]:
             if ruling.result is None:
-                del self._journal.notes[key]
+                del notes[key]
             else:
-                self._journal.notes[key] = replace(
-                    self._journal.notes[key], how="step", began=0, ruled=ruling.result.decode()
-                )
+                notes[key] = JournalEntry("step", notes[key].fingerprint, ruled=ruling.result.decode())
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether a retry could go on from here."""
+        if not (self._resume and self._leg.claim):
+            return False
+        checkpoint = self._progress()
+        return checkpoint.state is not None and checkpoint.repeatable and not 0 < checkpoint.until <= self._now()
 
     def settled(self, key: str, note: JournalEntry, codec: Codec) -> bool:
         """Whether the operator has given this step, which is in doubt, its result."""
@@ -54,63 +87,86 @@ class Steps:
             note.ruled = None
             self.note()
             try:
-                note.value = codec.dump(codec.load(f"[{ruled}]"))
+                note.result = codec.dump(codec.load(f"[{ruled}]"))
             except ValueError:
                 raise _unknown(f"The result that step {key!r} was settled with does not fit its annotation.") from None
-        elif note.began and self._now() >= note.began + _KEY_LIFE:
+        elif 0 < _safe_until(note) <= self._now():
             raise _unknown(f"Step {key!r} began too long ago to be tried again.")
-        elif note.how == "step":  # which only `rerun_after_crash` gets to, and only straight after the crash
-            if not self._found:
+        elif note.how == "step":  # Only `rerun_after_crash` and a queue's retry get here, straight after the crash.
+            if not self._leg.start.checkpoint:
                 raise _unknown(f"Step {key!r} is in doubt.")
             self._journal.crashed = True
         return note.value is not None
 
-    async def run(self, key: str, how: How, fingerprint: str, action: Callable[[], Awaitable[str]]) -> str:
+    def record_caught_refusal(self) -> None:
+        """The handler has gone on after a plain `NoEffect`, so a replay must raise that again."""
+        failure = self.failure
+        if failure and type(failure.error) is NoEffect and not failure.may_have_acted:
+            self._journal.notes[failure.key] = JournalEntry("refused", value=str(failure.error))
+            self.failure = None
+
+    def refuse_again(self, key: str, note: JournalEntry) -> NoReturn:
+        error = NoEffect(note.value)
+        self.failed, self.failure = key, StepFailure(key, error, may_have_acted=False, may_pass=False)
+        raise error
+
+    async def run(self, key: str, how: How, fingerprint: str, action: Action) -> str:
         """Returns the result as the journal has it."""
-        notes, earlier = self._journal.notes, self._journal.notes.get(key)
+        earlier = self._journal.notes.get(key)
+        if earlier and earlier.is_vain:
+            earlier = None
         began = earlier.began if earlier else 0
-        if how == "ensure" and not began:
+        if how != "step" and not began:
             began = self._now()
-        note = notes[key] = JournalEntry("step", fingerprint, how=how, began=began)
-        self._built_on_failure |= self.failed is not None
-        self.repeatable = None
+        note = self._journal.notes[key] = JournalEntry("step", fingerprint, how=how, began=began)
+        self._built_on_failure |= self.failure is not None
+        self.failure = None
         try:
-            await self._checkpoint(key)
+            await self.checkpoint(f"Step {key!r} could not be recorded, so it did not run.")
         except BaseException:
             self._take_back(key, earlier)
             raise
         try:
-            text = note.value = await action()
+            result = note.result = await action(earlier is not None)
+        except Halt:
+            self._take_back(key, earlier)
+            raise
         except BaseException as raised:
-            error = raised.error if isinstance(raised, RolledBack) else raised
-            rolled_back = isinstance(raised, RolledBack)
-            says_no_effect = isinstance(error, NoEffect) and not error.inner
-            acted = not (rolled_back or says_no_effect)
-            self.failed = key
-            if not acted:
-                self._take_back(key, earlier)
-                self.harmless = error
-            is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
-            is_safe_to_repeat = how != "step" or not acted
-            can_resume = self._resume and not self._built_on_failure
-            if is_safe_to_repeat and can_resume and not is_final:
-                self.repeatable = error
-            await self._done(key, "failed" if acted or earlier else "no_effect")
-            raise error from error.__cause__
+            await self._fail(key, how, earlier, raised)
+        self.has_run = True
         await self._done(key, "ran")
-        return text
+        return result
+
+    async def _fail(self, key: str, how: How, earlier: JournalEntry | None, raised: BaseException) -> NoReturn:
+        error = raised.error if isinstance(raised, DidNotAct) else raised
+        says_no_effect = isinstance(raised, NoEffect) and not raised.inner
+        if isinstance(raised, RolledBack):
+            earlier = None
+        if says_no_effect or isinstance(raised, DidNotAct):
+            self._take_back(key, earlier)
+        may_have_acted = key in self._journal.notes
+        is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
+        may_pass = (how != "step" or not may_have_acted) and not is_final
+        self.has_run |= may_have_acted
+        self.failed = key
+        self.failure = StepFailure(key, error, may_have_acted, may_pass, isinstance(raised, NotSent))
+        await self._done(key, "failed" if may_have_acted else "no_effect")
+        if earlier and says_no_effect and is_final:
+            raise _unknown(f"Step {key!r} was refused, which says nothing of its earlier try. {error}".strip())
+        raise error from error.__cause__
 
     def note(self) -> None:
         if self._leg.claim and (self._journal.steps() or self._leg.claim.record.checkpoint):
             self._leg.claim.note(self._progress)
 
-    async def _checkpoint(self, key: str) -> None:
+    async def checkpoint(self, otherwise: str) -> None:
+        """Return once the store has the journal, and the claim is known to be still this worker's."""
         if not self._leg.claim:
             return
         try:
             await self._leg.claim.checkpoint(self._progress)
         except Refused:
-            raise Halt(Refused("in_progress", f"Step {key!r} could not be recorded, so it did not run.")) from None
+            raise Halt(Refused("in_progress", otherwise)) from None
 
     async def _done(self, key: str, outcome: str) -> None:
         self.note()
@@ -123,30 +179,37 @@ class Steps:
             del self._journal.notes[key]
 
     def _progress(self) -> Checkpoint:
+        journal = self._journal
         finished, doubt, note = [], None, JournalEntry("step", how="ensure")
-        for key, each in self._journal.notes.items():
+        for key, each in journal.notes.items():
             if each.kind == "step" and each.value is None:
                 doubt, note = key, each
             elif each.kind == "step":
                 finished.append(_text(key))
         # A clean-up may have undone what a second try would build on.
-        state = None if self._built_on_failure or self._too_large else self._journal.dump().encode()
+        state = None if self._built_on_failure or self._too_large else journal.dump().encode()
         if state and len(state) > limits.STATE_BYTES:
             state, self._too_large = None, True
-        ruling = Resolution(note.ruled.encode()) if note.ruled and self._resume else None
-        return Checkpoint(
+        checkpoint = Checkpoint(
             self._leg.seed,
             state,
             finished=tuple(finished[-_NAMED:]),
             doubt=None if doubt is None else _text(doubt),
             repeatable=note.how != "step",
-            until=note.began + _KEY_LIFE if note.began else 0,
-            ruling=ruling,
+            until=_safe_until(note),
+            ruling=Resolution(note.ruled.encode()) if note.ruled and self._resume else None,
+            undos=journal.undos_left(),
         )
+        return checkpoint.hidden_from_older_workers() if journal.has_failures() else checkpoint
 
     def _now(self) -> int:
         assert self._leg.request.single_use_ledger
         return self._leg.request.single_use_ledger.now()
+
+
+def _safe_until(note: JournalEntry) -> int:
+    """0 for no limit."""
+    return note.began + _SAFE_TO_REPEAT.get(note.how, 0) if note.began else 0
 
 
 def _text(key: str) -> str:

@@ -1,39 +1,93 @@
-"""Python values into the journal and back, so that every leg sees the same type."""
+"""Python values into the journal and back, so that every leg sees the value that was made.
+
+A value is kept as its annotation's JSON. Where that would come back as another value, its exact form follows on a
+second line.
+"""
 
 import contextlib
-import copy
 import functools
 import inspect
+import itertools
+import json
 import typing
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 
-from ..core.protocol import SCALARS, InvalidAnswer, Json, jsontext
+from ..core.telemetry import log
+from . import exact
+from .exact import ExactForm, Unkeepable
 from .journal import FlowError, FlowTypeError
 
-M = TypeVar("M", bound=BaseModel)
-
 _LOSSLESS = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_NO_JSON = "[]"
 
 
 class Codec:
     def __init__(self, annotation: Any) -> None:
         # A model takes no config from outside; a tuple around it does.
         self._adapter: TypeAdapter[tuple[Any]] = TypeAdapter(tuple[annotation], config=_LOSSLESS)
+        self._classes = exact.classes_in(self._adapter.core_schema)
         self.masks = "'writeOnly': True" in repr(self._adapter.json_schema())
 
     def dump(self, value: object) -> str:
-        return self._adapter.dump_json((value,), round_trip=True, by_alias=True, warnings=False).decode()
+        """Raises `ValueError` if it does not match the annotation, or would come back different."""
+        made = ExactForm(value, self._classes)
+        text, through_json = self._through_json(value)
+        if through_json and through_json.tree == made.tree:
+            _warn_of_losses(made, through_json)
+            return text
+        if through_json and through_json.has_foreign_types and made.has_foreign_types:
+            changing = type(value).__name__
+            raise Unkeepable(
+                f"a {changing} that JSON changes, with a part that only JSON can keep. Return plainer data"
+            )
+        if made.is_readable and self._fits(exact.read(made.tree, self._classes)):
+            text = f"{text}\n{json.dumps(made.tree, separators=(',', ':'))}"
+            _warn_of_losses(made, ExactForm(self.load(text), self._classes))
+            return text
+        if through_json is None:
+            raise ValueError("It does not match its annotation.")
+        _warn("A result of type %s does not match its annotation, and is converted to it.", type(value).__qualname__)
+        return text
 
     def load(self, text: str) -> Any:
-        return self._adapter.validate_json(text, by_alias=True, by_name=True)[0]
+        plain, _, exact_form = text.partition("\n")
+        if exact_form:
+            return exact.read(json.loads(exact_form), self._classes)
+        return self._adapter.validate_json(plain, by_alias=True, by_name=True)[0]
+
+    def _through_json(self, value: object) -> tuple[str, ExactForm | None]:
+        """Its JSON, and what comes back from that. A validator may raise anything when it meets its own output."""
+        text = _NO_JSON
+        with contextlib.suppress(Exception):
+            text = self._adapter.dump_json((value,), round_trip=True, by_alias=True, warnings=False).decode()
+            return text, ExactForm(self.load(text), self._classes)
+        return text, None
+
+    def _fits(self, copy: object) -> bool:
+        with contextlib.suppress(Exception):
+            self._adapter.validate_python((copy,), strict=True)
+            return True
+        return False
 
 
-_codec: Callable[[Any], Codec] = functools.lru_cache(maxsize=256)(Codec)
+def _warn_of_losses(made: ExactForm, back: ExactForm) -> None:
+    for part, returned in itertools.zip_longest(made.left_out, back.left_out):
+        with contextlib.suppress(Exception):  # Not everything can be compared.
+            if part and part != returned:
+                return _warn("A result loses a part of %s, which its annotation does not hold.", part[0].__qualname__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn(text: str, name: str) -> None:
+    log.warning(text, name)
+
+
+codec_for: Callable[[Any], Codec] = functools.lru_cache(maxsize=256)(Codec)
 
 
 stub_codec: ContextVar[Callable[[object], Codec | None]] = ContextVar("mrtr_state.stub_codec")
@@ -61,7 +115,7 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
     try:
         # Only the return annotation is resolved: the others may name types that exist for type checkers alone.
         only_return = SimpleNamespace(__annotations__={"return": target.__annotations__["return"]})
-        codec = _codec(typing.get_type_hints(only_return, target.__globals__, include_extras=True)["return"])
+        codec = codec_for(typing.get_type_hints(only_return, target.__globals__, include_extras=True)["return"])
     except Exception as error:
         raise FlowTypeError(
             f"The return annotation of the function for {key!r} must exist at run time, and be a type that pydantic "
@@ -76,57 +130,8 @@ def result_codec(key: str, fn: Callable[..., Any]) -> Codec:
 
 def stored(key: str, codec: Codec, value: object) -> str:
     try:
-        codec.load(text := codec.dump(value))
-    except ValueError:
+        return codec.dump(value)
+    except Unkeepable as cause:
+        raise FlowError(f"{key!r} ran, but its result cannot be kept: it has {cause}.") from None
+    except (ValueError, TypeError, LookupError, RecursionError):
         raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
-    return text
-
-
-def validated(model: type[M], content: Json, form: Json) -> M:
-    try:
-        return model.model_validate_json(jsontext.dumps(content))
-    except ValidationError as error:
-        errors = error.errors(include_input=False)
-    # A field that was skipped or left at its default, under a rule that the form could not state.
-    failed = {str(each["loc"][0]): each["type"] for each in errors if each["loc"] and each["loc"][0] in content}
-    if untouched := {
-        name for name, rule in failed.items() if _untouched(content[name], form["properties"][name], rule)
-    }:
-        return validated(model, {name: value for name, value in content.items() if name not in untouched}, form)
-    field = f"{errors[0]['loc'][0]}: " if errors[0]["loc"] else ""
-    raise InvalidAnswer(field + errors[0]["msg"].removeprefix("Value error, "))
-
-
-def _untouched(value: object, field: Json, rule: str) -> bool:
-    """The default stands in for such a value. But a validator's no is a no to the default too."""
-    default = field.get("default")
-    return (
-        value == ""
-        or (value == [] and not default)
-        or (value == default and rule not in ("value_error", "assertion_error"))
-    )
-
-
-def frozen(answer: BaseModel) -> Json:
-    """Raises unless `thawed` gives the same answer back."""
-    model, plain, typed = type(answer), {}, {}
-    with contextlib.suppress(ValueError):
-        for name, field in model.model_fields.items():
-            value = getattr(answer, name)
-            if all(type(each) in SCALARS for each in (value if type(value) is list else [value])):
-                plain[name] = copy.copy(value)
-            else:
-                typed[name] = _codec(field.annotation).dump(value)
-        kept = {"plain": plain, "typed": typed, "set": sorted(answer.model_fields_set)}
-        if thawed(model, kept) == answer:
-            return kept
-    raise FlowTypeError(
-        f"An answer to {model.__name__} would change when it is stored. Let its validators only check, "
-        "and convert values or set private attributes in the handler."
-    )
-
-
-def thawed(model: type[M], kept: Json) -> M:
-    """The model as it was judged, without running its validators again."""
-    typed = {name: _codec(model.model_fields[name].annotation).load(text) for name, text in kept["typed"].items()}
-    return model.model_construct(set(kept["set"]), **copy.deepcopy(kept["plain"]), **typed)

@@ -82,15 +82,26 @@ class Origins:
     async def take_back(self, task: Task, run: Run) -> bool:
         """End a run that is dead, and give its checkpoint to the task's key. False if there is no such run or key."""
         if task.key_record:
+            await self._move_stuck_ending(task.key_record, task.id, task, run)
             return await self._move_checkpoint(task.key_record, task.id, task, run)
         await self._runs.stop_if_dead(run, None)
         return False
+
+    async def _move_stuck_ending(self, flow: bytes, id: str, task: Task, run: Run) -> None:
+        """The key must stay shut for as long as its run is stuck, so it is listed in that run's place."""
+        if not (run.seen and run.record and run.record.is_stuck) or run.record.moved_to or run.record.closure:
+            return
+        if await revise_handle(
+            self._records, flow, id, lambda key: replace(_with_steps(key, task, run), is_stuck=True)
+        ):
+            moved = replace(run.record, moved_to=flow, is_stuck=False)
+            await self._records.swap(run.key, run.seen.version, os.urandom(16), moved)
 
     async def _move_checkpoint(
         self, flow: bytes, id: str, task: Task | None, run: Run, *, needs_settling: bool = False
     ) -> bool:
         run = await self._runs.stop_if_dead(run, flow)  # First, so that the queue and a retry never both go on.
-        if not (run.seen and run.record and run.is_stopped) or run.record.moved_to:
+        if not (run.seen and run.record and run.is_stopped) or run.record.moved_to or run.record.closure:
             return False
         await revise_handle(self._records, flow, id, lambda origin: _as_dead_leg(origin, task, run, needs_settling))
         if await self._records.read(flow) is None:  # The key's record is lost, so the run must stay in the list.
@@ -122,4 +133,4 @@ def _as_dead_leg(origin: Record, task: Task | None, run: Run, needs_settling: bo
     if needs_settling:
         checkpoint = replace(checkpoint, until=_LONG_AGO)
     # The last release would take it over in a task that starts from the top.
-    return replace(dead, checkpoint=replace(checkpoint, journal=None, newer_journal=checkpoint.state))
+    return replace(dead, checkpoint=checkpoint.hidden_from_older_workers())

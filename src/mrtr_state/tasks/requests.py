@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..core.admission import authorize, identify, with_tool
+from ..core.admission import authorize, principal_of, request_for, with_tool
 from ..core.audit import Audit
 from ..core.config import Config
 from ..core.ledger.endings import answer_in_doubt
@@ -126,15 +126,13 @@ class TaskRequest:
 
     async def _is_from_its_owner(self, task: Task) -> bool:
         as_sent_now = replace(task.call(self._sent), principal=self._sent.principal, meta=self._sent.meta)
-        caller = await identify(self._config, as_sent_now, self._transport)
-        return caller.call.principal == task.state.principal
+        return await principal_of(self._config, as_sent_now) == task.state.principal
 
     async def _authorized(self, task: Task) -> Request:
         """The call that made the task, if the caller may still make it."""
         call = task.call(self._sent)
-        policy = self._config.policy_for(call)
-        origin = Request(self._config, await self._transport.for_call(call), call, policy)
-        origin.needs_tool = not is_gated(policy)
+        origin = await request_for(self._config, await self._transport.for_call(call), call)
+        origin.needs_tool = not is_gated(origin.policy)
         await authorize(origin)
         return origin
 
@@ -174,10 +172,13 @@ class TaskRequest:
             changes = await answers.judged(task.state, questions, responses, call, origin.policy, later=later)
             if not changes:
                 return ACKNOWLEDGED
+            fresh = {key: answer for key, answer in changes.get("won", {}).items() if key not in task.state.won}
+            trail = self._config.audit
+            if trail and trail.is_required:  # Once it is recorded, any poll may send it to the server.
+                await Audit(trail, self._records.key(task.id), call).answered(questions, fresh)
             if changed := await self._record_answers(task, changes):
-                fresh = {key: answer for key, answer in changed.state.won.items() if key not in task.state.won}
-                if fresh and self._config.audit and not later:
-                    await Audit(self._config.audit, self._records.key(task.id), call).answered(questions, fresh)
+                if trail and not (trail.is_required or later):
+                    await Audit(trail, self._records.key(task.id), call).answered(questions, fresh)
                 if "gave_up" in changes:
                     await self.try_to_ask("tasks/cancel", task.id)
                 if "won" in changes:

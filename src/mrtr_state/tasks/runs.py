@@ -80,9 +80,8 @@ class Runs:
     async def inherit(self, id: str, task: Record, dead: Record) -> None:
         """The first run of a new task finds the leg that its call took over, and takes it over in turn."""
         assert dead.checkpoint
-        checkpoint = replace(dead.checkpoint, journal=dead.checkpoint.state, newer_journal=None)
         run = Record("running", task.binding, with_margin(task.retain), answered=_FIRST_ATTEMPT, about=task.about)
-        run = replace(run, resumes=dead.resumes, checkpoint=checkpoint)
+        run = replace(run, resumes=dead.resumes, checkpoint=dead.checkpoint)
         if await self._records.swap(self._tasks.run_key(id, 1), None, os.urandom(16), run) is not True:
             raise Refused("store_unavailable")
 

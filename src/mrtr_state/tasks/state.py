@@ -105,7 +105,7 @@ class TaskRecords:
         )
         state = replace(state, created=_created(handle), renewed=now)
         binding = Binding(self._config.bound_to, text_digest(call.principal), b"")
-        began = replace(record_info(call), began=now)
+        began = replace(record_info(call, self._config.policy_for(call)), began=now)
         return TaskRecord("ended", binding, max(retain, lifetime(handle)), about=began, task=_dump(state))
 
     async def create(self, id: str, record: TaskRecord) -> None:

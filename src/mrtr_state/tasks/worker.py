@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from ..core.admission import request_for
 from ..core.audit import Audit
 from ..core.idempotency import record_info
 from ..core.ledger.claims import LegStart
@@ -91,6 +92,10 @@ class _Delivering:
             if refused.reason != "outcome_unknown" or task.state.run != number:
                 raise
             return await self._give_up(task, refused)
+        is_last_try = not (result.error and self.delivery.will_retry)
+        if is_last_try and (result.is_stuck or result.resumable):
+            with contextlib.suppress(Refused):  # The next poll or retry does it.
+                await self.tasks.origins.take_back(task, await self.tasks.runs.read(task.id, number))
         return result
 
     async def _give_up(self, task: Task, refused: Refused) -> LegResult:
@@ -112,15 +117,17 @@ class _Delivering:
     async def _claim(self, *, acted: bool) -> LegResult:
         config, ledger, delivery = self.tasks.config, self.tasks.ledger, self.delivery
         call, flow = self.task.call(replace(_TASK, headers=delivery.headers)), self._id(delivery.number)
-        request = Request(config, self.transport, call, config.policy_for(call), binding=self.task.record.binding)
-        request.audit = Audit(config.audit, flow, call) if config.audit else None
+        request = await request_for(config, self.transport, call)
+        request.binding = self.task.record.binding
+        request.retried_by = "a queue" if delivery.will_retry else "nobody"
+        request.audit = Audit(config.audit, flow, request.call) if config.audit else None
         request.attempt = Attempt(
             flow,
             self.task.record.binding,
             with_margin(self.task.record.retain),
             request.policy.rerun_after_crash,
             answered=delivery.attempt.to_bytes(8),
-            about=replace(record_info(call), acted=acted),
+            about=replace(record_info(request.call, request.policy), acted=acted),
             resumes=self.transport.resumes,
         )
         if delivery.attempt > 1:
@@ -143,7 +150,7 @@ class _Delivering:
             return result
         if result.error and self.delivery.will_retry:
             return replace(result, resumable=True)
-        return replace(result, effect=Effect.UNKNOWN, resumable=False)
+        return replace(result, effect=Effect.UNKNOWN)
 
     def _continuation(self) -> Continuation:
         if self.delivery.number == 1 and self.delivery.state is None:

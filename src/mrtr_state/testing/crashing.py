@@ -7,43 +7,53 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..core.ledger.records import Record
-from ..core.protocol import KEY_ARGUMENT, Declined, Refused
+from ..core.protocol import KEY_ARGUMENT, Declined, Json, Refused
 from ..guard import Guard, endpoints_of
 from ..stores.memory import MemoryStore
 from .player import Player
 
-_LEASE = 300  # within the time for which a question stays open
+LEASE = 300  # within the time for which a question stays open
 
 
 class Crash(NamedTuple):
     point: str
     """Where the worker died, such as `"after step 'pay'"`."""
     result: Any
-    """What the retry got: the handler's result, or a `Refused`."""
+    """What the retry got: the handler's result, or an exception."""
 
 
 class _Death(BaseException):
     """No `except Exception` runs, as none would in a killed process."""
 
 
-class _Dying(MemoryStore):
-    """Its first user dies at a given moment. Each write has two: before it lands, and after."""
+class DyingStore(MemoryStore):
+    """Its user dies at a given moment. Each write has two: before it lands, and after."""
 
-    def __init__(self, moment: int) -> None:
-        super().__init__(clock=lambda: time.monotonic() + self.skipped)
-        self.left, self.skipped, self.id = moment, 0, ""
+    def __init__(self) -> None:
+        super().__init__(clock=lambda: time.monotonic() + self._skipped)
+        self._moments_left: int | None = None
+        self._skipped = 0
+        self.latest_id = ""
+
+    def die_after(self, moments: int) -> None:
+        self._moments_left = moments
+
+    def let_the_lease_pass(self) -> None:
+        self._moments_left = None
+        self._skipped += LEASE
 
     async def swap(self, id: str, *args: Any, **kwargs: Any) -> Any:
-        self.id = id
+        self.latest_id = id
         self._pass_a_moment()
         found = await super().swap(id, *args, **kwargs)
         self._pass_a_moment()
         return found
 
     def _pass_a_moment(self) -> None:
-        self.left -= 1
-        if self.left < 0 and not self.skipped:
+        if self._moments_left == 0:
             raise _Death
+        if self._moments_left:
+            self._moments_left -= 1
 
 
 async def crashes(
@@ -53,34 +63,56 @@ async def crashes(
 
     `answers` are as for `run`. Count the effects of each flow in the loop's body.
     """
+    store = DyingStore()
+    guard = Guard(keys=os.urandom(32), store=store, lease=LEASE)
+    async for point, result in at_each_point(guard, store, lambda: Player(fn, answers, arguments), {}):
+        if isinstance(result, Exception) and not isinstance(result, Refused | Declined):
+            raise result
+        yield Crash(point, Refused("declined") if isinstance(result, Declined) else result)
+
+
+async def at_each_point(
+    guard: Guard, store: DyingStore, new_player: Callable[[], Player[Any]], arguments: Json
+) -> AsyncIterator[Crash]:
+    """It ends with the first flow whose worker lives to write its leg's end."""
+    ledger = endpoints_of(guard).config.ledger
+    assert ledger
     moment, over = 0, False
     while not over:
         moment += 1
-        store, player = _Dying(moment), Player(fn, answers, arguments)
-        key, sent = os.urandom(32), {KEY_ARGUMENT: "test"}
-        dying, successor = (Guard(keys=key, store=store, lease=_LEASE) for _ in range(2))
-        with contextlib.suppress(_Death):
-            await player.play(dying, sent)
-        store.skipped = _LEASE
-        ledger = endpoints_of(successor).config.ledger
-        assert ledger
-        seen = await ledger.records.read(bytes.fromhex(store.id))
-        assert seen and seen.record
+        player, sent = new_player(), arguments | {KEY_ARGUMENT: os.urandom(8).hex()}
+        store.die_after(moment)
+        has_died = await _dies(player.play(guard, sent))
+        store.let_the_lease_pass()
+        seen = await ledger.records.read(bytes.fromhex(store.latest_id))
+        record = seen.record if seen else None
         try:
-            result = await player.play(successor, sent)
-        except Refused as refused:
-            result = refused
-        except Declined:
-            result = Refused("declined")
-        yield Crash(_point(seen.record, landed=moment % 2 == 1), result)
-        over = seen.record.phase in ("ended", "freed")
+            result = await player.play(guard, sent)
+        except Exception as error:
+            result = error
+        yield Crash(_point(record, landed=moment % 2 == 1), result)
+        over = _has_ended(record) or not has_died
 
 
-def _point(record: Record, *, landed: bool) -> str:
+async def _dies(playing: Awaitable[object]) -> bool:
+    try:
+        with contextlib.suppress(Exception):  # The retry shows what became of it.
+            await playing
+    except _Death:
+        return True
+    return False
+
+
+def _has_ended(record: Record | None) -> bool:
+    """A failure can also leave it as it was before its claim, or without a lease for a retry to go on."""
+    return record is None or (record.phase != "open" and not record.lease)
+
+
+def _point(record: Record | None, *, landed: bool) -> str:
+    if record is None or _has_ended(record):
+        return "before the reply went out"
     if record.phase == "open":
         return "before a question went out" if landed else "before an answer was taken"
-    if record.phase != "running":
-        return "before the reply went out"
     if record.checkpoint and record.checkpoint.doubt is not None:
         return f"{'before' if landed else 'after'} step {record.checkpoint.doubt!r}"
     return "at the start of a leg" if landed else "outside the steps"

@@ -1,11 +1,12 @@
 """Plays the client for an `@interactive` handler."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 from unittest.mock import Mock
 
 from pydantic_core import to_jsonable_python
 
+from ..core.policy import key_argument
 from ..core.protocol import Call, Json, LegEnded, Refused, outcomes
 from ..core.transport import FunctionTransport
 from ..core.validation.answers import ROOTS, SAMPLE
@@ -45,43 +46,73 @@ async def run(fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], /, **
     return await Player(fn, answers, arguments).play(Guard(store="memory://"), {})
 
 
-class Player(Generic[T]):
-    """One flow's client. It can play on from one guard to the next."""
+class Replies:
+    """What each call's handler returned or raised, so that a replay can give the same object."""
 
-    def __init__(self, fn: Callable[..., Awaitable[T]], answers: Mapping[str, Any], arguments: Json) -> None:
-        self._fn, self._answers, self._arguments, self._kept = fn, answers, arguments, _Kept()
-        self._returned: list[T] = []
-        self._failures: list[BaseException] = []
+    def __init__(self) -> None:
+        self.kept = _Kept()
+        self.results: list[Any] = []
+        self.failures: dict[object, Exception] = {}
+        """The latest, by the handler's name and the idempotency key."""
+
+
+class Player(Generic[T]):
+    """One flow's client."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Awaitable[T]],
+        answers: Mapping[str, Any],
+        arguments: Json,
+        principal: str | None = None,
+        replies: Replies | None = None,
+    ) -> None:
+        self._fn, self._answers, self._arguments = fn, answers, arguments
+        self._principal, self._replies = principal, replies or Replies()
 
     async def play(self, guard: Guard, sent: Json) -> T:
         token = responses = None
         transport = FunctionTransport(self._handler)
         transport.resumes = resumes(self._fn)
+        name = getattr(self._fn, "__name__", "test")
         while True:
-            call = Call("tools/call", "test", sent, token=token, answers=responses)
+            call = Call("tools/call", name, sent, principal=self._principal, token=token, answers=responses)
+            self._raised: Exception | None = None
             reply = await endpoints_of(guard).for_functions.serve(call, transport)
-            result = reply.get("result")
-            reason = result and result.get("_meta", {}).get(outcomes.REASON)
-            if self._failures:
-                raise self._failures[-1]
-            if result is None:
-                raise RuntimeError("The guard could not send the handler's question. Its log says why.")
-            if reason:
-                raise Refused(reason, result["content"][0]["text"].removeprefix(str(Refused(reason))).strip())
+            if outcomes.is_failure(reply):
+                raise self._failure(call, reply)
+            result = reply["result"]
             if not outcomes.is_question(reply):
-                return self._returned[-1]
+                return cast(T, self._replies.results[result["number"]])
             token = result["requestState"]
             responses = {key: _response(key, each, self._answers) for key, each in result["inputRequests"].items()}
 
+    def _failure(self, call: Call, reply: Json) -> Exception:
+        reason, is_replay = outcomes.notes(reply).get(outcomes.REASON), outcomes.REPLAYED in outcomes.notes(reply)
+        if earlier := self._replies.failures.get(_name_of(call)) if is_replay or "error" in reply else None:
+            return earlier
+        if self._raised:
+            return self._raised
+        if reason:
+            return Refused(reason, reply["result"]["content"][0]["text"].removeprefix(str(Refused(reason))).strip())
+        return RuntimeError("The guard could not send the handler's question. Its log says why.")
+
     async def _handler(self, call: Call) -> Json:
-        reset = stub_codec.set(self._kept.for_mock)
+        reset = stub_codec.set(self._replies.kept.for_mock)
         try:
-            self._returned.append(await self._fn(**self._arguments))
-        except LegEnded as ended:
-            self._failures += [ended.__cause__] if ended.__cause__ else []
+            self._replies.results.append(await self._fn(**self._arguments))
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, LegEnded) else error
+            if isinstance(cause, Exception):
+                self._raised = self._replies.failures[_name_of(call)] = cause
+            raise
         finally:
             stub_codec.reset(reset)
-        return {"result": {}}
+        return {"result": {"number": len(self._replies.results) - 1}}
+
+
+def _name_of(call: Call) -> object:
+    return call.name, key_argument(call)
 
 
 def _response(key: str, request: Json, answers: Mapping[str, Any]) -> Any:

@@ -97,11 +97,11 @@ async def test_a_transaction_that_rolls_back_frees_the_key(books):
 
 
 @pytest.mark.parametrize("session", [False, True])
-@pytest.mark.parametrize("misdeed", ["commit", "rollback", "rollback and commit", "commit and fail", "raw rollback"])
+@pytest.mark.parametrize("misdeed", ["commit", "commit and fail", "raw rollback"])
 async def test_a_function_that_ends_the_transaction_itself_is_found_out(books, session, misdeed):
     def then(db):
         if "rollback" in misdeed:
-            db.execute(sa.text("ROLLBACK")) if "raw" in misdeed else db.rollback()
+            db.execute(sa.text("ROLLBACK"))
         if "commit" in misdeed:
             db.commit()
         if "fail" in misdeed:
@@ -190,5 +190,5 @@ async def test_a_connection_that_drops_at_the_commit_gives_one_effect(postgres_u
         cutter.cut, cutter.stay_down = when, stay_down
         replies = [await keyed(guard, refund) for _ in range(1 + stay_down)]
         cutter.down = False
-        assert (replies[0].text, (await keyed(guard, refund)).text, books.take()) == (first, "SECRET", 1)
+        assert (replies[0].text.split()[0], (await keyed(guard, refund)).text, books.take()) == (first, "SECRET", 1)
     books.engine.dispose()

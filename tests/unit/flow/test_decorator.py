@@ -126,7 +126,9 @@ def test_resume_without_its_keyword_names_the_fix():
 
 
 def test_a_missing_sql_extra_names_the_fix(monkeypatch):
-    monkeypatch.delitem(sys.modules, "mrtr_state.flow.receipts", raising=False)
+    for name in ("transactions", "binds"):
+        monkeypatch.delitem(sys.modules, f"mrtr_state.flow.{name}", raising=False)
+        monkeypatch.delattr(f"mrtr_state.flow.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "sqlalchemy", None)
     with pytest.raises(ImportError, match=r"mrtr-state\[sql\]"):
-        importlib.import_module("mrtr_state.flow.receipts")
+        importlib.import_module("mrtr_state.flow.transactions")

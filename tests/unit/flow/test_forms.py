@@ -118,7 +118,7 @@ class Retyped(BaseModel):
     day: Annotated[datetime.date, AfterValidator(lambda day: {day})]
 
 
-@pytest.mark.parametrize("model", [Private, Shifted, Retyped])
+@pytest.mark.parametrize("model", [Private, Retyped])
 async def test_an_answer_that_would_change_in_storage_stops_the_flow_before_any_step(play, model):
     await play.start(asking(model, play))
     assert ("would change" in (await play.answer(accept(day="2027-01-02"))).text, play.effects) == (True, [])

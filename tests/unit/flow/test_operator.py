@@ -71,7 +71,7 @@ async def test_settle_refuses_a_leg_without_a_checkpoint(desk):
         await Refund(desk).settle()
 
 
-async def test_a_stuck_flow_without_a_key_is_kept_for_a_day_though_no_request_can_come(desk):
+async def test_a_stuck_flow_without_a_key_is_kept_for_thirty_days_though_no_request_can_come(desk):
     refund = Refund(desk)
 
     @interactive(resume=True)
@@ -81,8 +81,11 @@ async def test_a_stuck_flow_without_a_key_is_kept_for_a_day_though_no_request_ca
 
     refund.use(pay, None)
     await refund.crash((await refund.retry()).token, {"sure": accept(sure=True)})
-    await asyncio.sleep(86_000)
+    await asyncio.sleep(30 * 86_400 - 400)
     assert await refund.show() | {"record": ""} == {
+        "label": None,
+        "resolved": None,
+        "undos": 0,
         "record": "",
         "phase": "dead",
         "stuck": True,
@@ -104,8 +107,8 @@ async def test_free_refuses_to_forget_a_finished_step_unless_it_is_forced(desk, 
     if settled:
         await refund.settle("hold", b"7")
     with pytest.raises(ValueError, match=f"{named}.*settle"):
-        await operator.free(*refund.record)
-    await operator.free(*refund.record, force=True)
+        await operator.free(*refund.record, now=0)
+    await operator.free(*refund.record, force=True, now=0)
     assert ((await refund.retry()).text, refund.effects[-3:]) == ("paid 7", ONCE)
 
 
@@ -123,9 +126,9 @@ async def test_free_frees_a_flow_that_ended_in_a_tools_error(desk):
     assert (shown["phase"], shown["principal"][:7], "Bearer" in str(shown)) == ("failed", "sha256:", False)
     desk.a.link.swap, swap = lambda *args, **kwargs: desk.read(args[0]), desk.a.link.swap
     with pytest.raises(ValueError, match="just changed"):
-        await operator.free(*refund.record)
+        await operator.free(*refund.record, now=0)
     desk.a.link.swap = swap
-    await operator.free(*refund.record)
+    await operator.free(*refund.record, now=0)
     assert (await desk.leg(rounds=0, idempotency_key="k", call=raw)).text == "effect 0"
 
 
@@ -177,7 +180,8 @@ def test_a_record_of_the_last_release_shows_what_it_has():
         "stuck": True,
         "keyed": True,
         "steps": {},
-        **dict.fromkeys(["name", "principal", "began"]),
+        **dict.fromkeys(["name", "principal", "began", "label", "resolved"]),
+        "undos": 0,
     }
 
 

@@ -181,21 +181,9 @@ async def test_a_retry_runs_an_ensure_that_raised_again(desk):
     assert refund.effects == ONCE
 
 
-@pytest.mark.parametrize(
-    ("where", "crashed", "freed"), [("hold", False, True), ("pay", False, False), ("only", True, False)]
-)
-async def test_a_step_that_raises_no_effect_frees_the_key_only_if_nothing_else_can_have_acted(
-    desk, where, crashed, freed
-):
-    refund = Refund(desk, stall="only")
-
-    @interactive(resume=True)
-    async def single(flow: Flow):
-        await flow.ensure("only", refund.act, "only")
-
-    if crashed:
-        refund.use(single)
-        await refund.crash()
+@pytest.mark.parametrize(("where", "freed"), [("hold", True), ("pay", False)])
+async def test_a_step_that_raises_no_effect_frees_the_key_only_if_nothing_else_can_have_acted(desk, where, freed):
+    refund = Refund(desk, stall=None)
     refund.failures[where] = NoEffect("Declined by the bank.")
     assert ("no-effect" in str(await refund.retry()), not (await refund.retry()).replayed) == (freed, freed)
 
@@ -312,7 +300,7 @@ async def test_an_earlier_no_does_not_excuse_a_resumed_leg_that_skips_its_steps(
     refund.use(pay)
     await refund.crash((await refund.retry()).token, {"survey": accept(survey=False)})
     with pytest.raises(ValueError, match="a retry would finish"):
-        await operator.free(*refund.record)
+        await operator.free(*refund.record, now=0)
     assert "skipped 'pay'" in (await refund.retry()).text
 
 

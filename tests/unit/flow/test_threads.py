@@ -88,7 +88,7 @@ async def test_a_claim_lives_as_long_as_its_thread(slow):
     reply = await call(guard, paying(slow), "k")
     record = bytes.fromhex(re.search("record (\\w+)", reply.text)[1])
     with pytest.raises(ValueError, match="still running"):
-        await operator.free(records, record)
+        await operator.free(records, record, now=0)
     assert (reply.reason, (await call(guard, paying(slow), "k")).reason) == ("outcome_unknown", "in_progress")
     slow.go.set()
     await guard.aclose()

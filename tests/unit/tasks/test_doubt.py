@@ -195,7 +195,7 @@ async def test_a_dropped_task_does_not_begin_after_its_key_is_freed(queue):
     await queue.call()
     queue.accounts.clear()
     await queue.call()
-    await operator.free(queue.records, queue.key)
+    await operator.free(queue.records, queue.key, now=0)
     assert ((await queue.run()).reason, queue.effects) == ("outcome_unknown", [])
 
 
@@ -234,7 +234,7 @@ async def test_the_key_of_a_dropped_task_that_succeeded_is_freed_only_by_force(q
     queue.accounts.clear()
     await queue.call()
     with pytest.raises(ValueError, match="--force"):
-        await operator.free(queue.records, queue.key)
+        await operator.free(queue.records, queue.key, now=0)
 
 
 async def test_the_key_of_an_unrecorded_task_that_may_run_is_freed_only_by_force(queue, office):
@@ -243,7 +243,7 @@ async def test_the_key_of_an_unrecorded_task_that_may_run_is_freed_only_by_force
     queue.lose_the_tasks_record()
     await queue.call()
     with pytest.raises(ValueError, match="It made a task"):
-        await operator.free(queue.records, queue.key)
+        await operator.free(queue.records, queue.key, now=0)
 
 
 async def test_a_task_without_a_key_is_listed_when_a_rollback_stops_it(queue, desk):

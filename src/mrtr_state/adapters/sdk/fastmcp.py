@@ -31,6 +31,7 @@ from ...flow.decorator import resumes
 from ...guard import Guard
 from ..params import name_field
 from .middleware import Middleware
+from .no_effect import noticing
 from .transport import Context, SdkTransport, as_reply, definition
 
 _PARAMS: dict[str, Any] = {
@@ -54,6 +55,7 @@ class FastMCPMiddleware(Middleware):
 
     def install(self) -> Guard:
         guard = super().install()
+        self.server.call_tool = noticing(self.server.call_tool)
         if self.endpoint.guards_tasks:
             self.server.get_tasks = partial(self._task_components, self.server.get_tasks)
         return guard
@@ -178,6 +180,9 @@ class _FastMCPTransport(SdkTransport):
         return await as_reply(
             getattr(handlers, method.replace("/", "_"))(self.middleware.server, params["taskId"], *arguments)
         )
+
+    def words_of(self, error: Exception) -> str:
+        return str(error) if isinstance(error, FastMCPError) else ""
 
     def leave(self, reply: Json, cause: Exception | None) -> object:
         if cause is None:

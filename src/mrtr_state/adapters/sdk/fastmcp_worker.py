@@ -9,6 +9,7 @@ from typing import Any
 from docket import Retry
 from docket.dependencies import current_execution
 from fastmcp import Context
+from fastmcp.exceptions import FastMCPError
 from fastmcp.server.context import _current_context
 from fastmcp.server.dependencies import get_http_headers
 from fastmcp.tools.base import InputRequiredToolResult, Tool, ToolResult
@@ -53,6 +54,9 @@ class _Delivered(Transport):
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         return definition(self._tool)
+
+    def words_of(self, error: Exception) -> str:
+        return str(error) if isinstance(error, FastMCPError) else ""
 
     async def run(self, middleware: Middleware) -> Any:
         task, number = get_task_context(), get_task_leg_number()

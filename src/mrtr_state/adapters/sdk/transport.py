@@ -84,6 +84,9 @@ class SdkTransport(Transport):
     def shield(self) -> anyio.CancelScope:
         return anyio.CancelScope(shield=True)
 
+    def words_of(self, error: Exception) -> str:
+        return error.message if isinstance(error, MCPError) else ""
+
     def leave(self, reply: Json, cause: Exception | None) -> object:
         if cause is None:
             return InputRequiredResult.model_validate(reply["result"])

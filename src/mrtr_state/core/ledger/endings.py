@@ -18,7 +18,8 @@ def last_record(claim: Claim, how: Close, result: LegResult) -> Record:
     succeeded = how is Close.END and outcomes.is_success(result.reply)
     record = replace(claim.record if succeeded else claim.latest(), lease=0)
     if how in (Close.END, Close.FREE):
-        return _ended(record, "freed" if how is Close.FREE else "ended", result.reply)
+        is_stuck = how is Close.END and (result.is_stuck or outcomes.is_unknown(result.reply))
+        return _ended(replace(record, is_stuck=is_stuck), "freed" if how is Close.FREE else "ended", result.reply)
     if how is Close.ABANDON and result.rejected:  # Its journal has forgotten the answer, and would ask anew.
         return replace(record, checkpoint=summary_of(record))
     return record

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 from typing import Literal
 
-from ..protocol import Effect, InvalidState, Json, Refused, jsontext, outcomes, replace
+from ..protocol import Closed, Effect, InvalidState, Json, Refused, jsontext, outcomes, replace
 from ..telemetry import log
 from ..tokens import TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
 from .background import Background, Waiting
@@ -40,7 +40,11 @@ LastRecord = Callable[[LegResult | None], Record | None]
 def unknown(flow: bytes, cause: str, detail: str = "") -> Refused:
     """Every `outcome_unknown` of a record names it."""
     log.warning("The outcome of record %s is unknown: %s.", flow.hex(), cause)
-    return Refused("outcome_unknown", f"{detail} The server's operator knows it as record {flow.hex()}.".lstrip())
+    return Refused("outcome_unknown", f"{detail} {known_as(flow)}".lstrip())
+
+
+def known_as(flow: bytes) -> str:
+    return f"The server's operator knows it as record {flow.hex()}."
 
 
 def progress(record: Record | None) -> str:
@@ -220,7 +224,9 @@ class Ledger:
         if checkpoint := dead.checkpoint:
             if checkpoint.ruling and not dead.resumes:  # It was for one run of the code outside the steps.
                 record = replace(record, checkpoint=replace(checkpoint, ruling=None, repeatable=False))
-            continuation, answers = Continuation(checkpoint.seed, checkpoint.state), None
+            elif checkpoint.ruling and checkpoint.ruling.is_of_a_queue:  # It was for one try of the step.
+                record = replace(record, checkpoint=replace(checkpoint, ruling=None))
+            continuation, answers = Continuation(checkpoint.seed, checkpoint.state, undos=checkpoint.undos), None
         else:
             assert dead.answers and dead.continuation
             continuation, answers = dead.continuation, json.loads(dead.answers)
@@ -240,7 +246,7 @@ class Ledger:
             refuse_if_reply_may_mislead(start, how, result, record)
         if how is Close.ABANDON:
             raise self._abandoned(claim.flow, record, result)
-        return LegResult(result.reply, result.effect if how is Close.GIVE_BACK else effect, error=result.error)
+        return replace(result, effect=result.effect if how is Close.GIVE_BACK else effect, untouched=False)
 
     def _abandoned(self, flow: bytes, record: Record, result: LegResult) -> Refused:
         error = result.error
@@ -289,7 +295,7 @@ def _refusal(move: Move, flow: bytes, known: Known, *, expired: bool) -> Excepti
     if move is Move.REPLAY and standing(known).startswith("freed"):
         return Refused("declined", "It had no effect, and its reply could not be kept.")
     if move is Move.REPLAY:
-        return Refused("already_done")
+        return Closed() if known and known.record and known.record.closure else Refused("already_done")
     return Refused("key_conflict" if move is Move.CONFLICT else "already_answered")
 
 

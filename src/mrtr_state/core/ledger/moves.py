@@ -112,12 +112,14 @@ class LegResult(Value, frozen=True):
     error: Exception | None = None
     """For the caller to raise. A resend gets `reply`."""
     resumable: bool = False
-    """Whether it failed in a step that a retry may try again."""
+    """Whether it has failed, and its record stays for a retry or the operator to go on from."""
     rejected: bool = False
     """Whether an answer was found wanting."""
     replayed: bool = False
     untouched: bool = False
     """Whether `reply` is that of a handler that knows nothing of flows."""
+    is_stuck: bool = False
+    """Whether it has failed in a way that needs a person."""
 
 
 class Close(Enum):

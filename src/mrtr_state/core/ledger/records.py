@@ -16,7 +16,7 @@ from ..telemetry import add_store_time, log
 from ..tokens import Binding, Continuation, KeyRing, Token, pack
 
 _DEADLINE = 4.5
-_DAY = 86_400
+_STUCK_LIFETIME = 30 * 86_400
 _PROBE = 4096  # bytes
 _PURPOSE = b"mrtr-state record "
 
@@ -29,6 +29,7 @@ class RecordInfo(msgspec.Struct, array_like=True, frozen=True):
     began: int = 0
     acted: bool = False
     """Whether the flow had begun a step before its latest leg."""
+    label: str | None = None
 
 
 class Resolution(msgspec.Struct, array_like=True, frozen=True):
@@ -36,6 +37,15 @@ class Resolution(msgspec.Struct, array_like=True, frozen=True):
 
     result: bytes | None
     """JSON, or nothing if the step did not run."""
+    is_of_a_queue: bool = False
+    """A queue's retry lets the leg go on too, but knows nothing of the step."""
+
+
+class Closure(msgspec.Struct, array_like=True, frozen=True):
+    """The operator's word that a person has dealt with a stuck record."""
+
+    by: str
+    note: str
 
 
 class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
@@ -54,10 +64,15 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
     ruling: Resolution | None = None
     newer_journal: bytes | None = None
     """In place of `journal`, where a worker of an earlier release would go on from it wrongly."""
+    undos: int = 0
+    """How many are left."""
 
     @property
     def state(self) -> bytes | None:
         return self.newer_journal or self.journal
+
+    def hidden_from_older_workers(self) -> "Checkpoint":
+        return replace(self, journal=None, newer_journal=self.state)
 
     def summary(self) -> "Checkpoint":
         """What the operator needs of a leg that nobody will take over."""
@@ -98,6 +113,16 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """Of a task's run: the record that has taken over its checkpoint."""
     last_flow: bytes = b""
     """Of a repeat window: a digest that tells which flow made its latest call."""
+    is_stuck: bool = False
+    """Whether it has ended in a failure that needs a person."""
+    closure: Closure | None = None
+
+    @property
+    def may_need_a_person(self) -> bool:
+        """A leg that is running may die, and then writes nothing more."""
+        if self.closure or self.about is None:
+            return False
+        return self.phase == "running" or self.is_stuck or self.handle_in_doubt
 
     def kept_reply(self) -> Json | None:
         return dict(jsontext.loads(self.reply)) if self.reply else None
@@ -193,14 +218,15 @@ class Records:
         await self._trip(self.store.swap(os.urandom(32).hex(), None, bytes(16), bytes(_PROBE), 0.001, claim=True))
 
     def _lifetime(self, record: Record) -> float:
+        if record.may_need_a_person:
+            return max(record.retain, self._ttl, _STUCK_LIFETIME) + record.lease
         if record.phase == "freed":
             return self._ttl
         if record.phase == "ended":
             return record.retain or self._ttl
         if record.phase == "open" and record.continuation and record.continuation.harmless:
             return self._ttl  # If it is abandoned, there is nothing to remember.
-        stuck = _DAY if record.phase == "running" and record.about else 0  # If it dies, someone must get to see it.
-        return max(record.retain, self._ttl, stuck) + record.lease
+        return max(record.retain, self._ttl) + record.lease
 
     def _decrypt(self, flow: bytes, entry: Entry | None, *, quiet: bool = False) -> StoredRecord | None:
         if entry is None:

@@ -13,10 +13,13 @@ async def allow_retry(records: Records, flow: bytes, attempt: bytes, *, has_step
     while (seen := await records.read(flow)) and (record := seen.record) and record.answered < attempt:
         if seen.alive:
             raise Refused("in_progress")
-        if record.phase == "ended" and (has_steps or record.handle_in_doubt):
+        if record.phase == "ended" and (has_steps or record.handle_in_doubt or record.closure):
             return
-        checkpoint = replace(record.checkpoint or Checkpoint(b"", b""), ruling=Resolution(None))
-        dead = replace(record, phase="running", reply=None, lease=0, answered=attempt, checkpoint=checkpoint)
+        ruling = (record.checkpoint and record.checkpoint.ruling) or Resolution(None, is_of_a_queue=True)
+        checkpoint = replace(record.checkpoint or Checkpoint(b"", b""), ruling=ruling)
+        dead = replace(
+            record, phase="running", reply=None, is_stuck=False, lease=0, answered=attempt, checkpoint=checkpoint
+        )
         await records.swap(flow, seen.version, os.urandom(16), dead)
 
 

@@ -14,6 +14,7 @@ from .call import (
 )
 from .errors import (
     CannotAsk,
+    Closed,
     Declined,
     DeclineReason,
     InnerRefusal,

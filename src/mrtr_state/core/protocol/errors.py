@@ -17,6 +17,7 @@ Reason = Literal[
     "rate_limited",
     "repeated",
     "needs_confirmation",
+    "retry_later",
 ]
 DeclineReason = Literal["decline", "cancel", "cannot_ask", "no_options", "gave_up"]
 
@@ -40,6 +41,8 @@ SENTENCES: dict[Reason, str] = {
     "repeated": "This call did not run, because the same call came before it. Do not send it again unless "
     "the user asks.",
     "needs_confirmation": "This call has not run: it needs a yes to the question below.",
+    "retry_later": "This call is unfinished. Send the same call again later, with the same idempotency key: a new key "
+    "would start again.",
     "rate_limited": "This caller has started too many calls, so this one was not taken on. Wait a minute, then "
     "try again.",
 }
@@ -98,6 +101,14 @@ class InnerRefusal(Refused):
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason)
         self._text = f"An action inside this call was refused ({reason}). What came before it may have taken effect."
+
+
+class Closed(Refused):
+    """Of a record that an operator has resolved. How they did is not known."""
+
+    def __init__(self) -> None:
+        super().__init__("already_done")
+        self._text = "The server's operator has closed this call. Do not repeat it: ask them what became of it."
 
 
 class LegEnded(Exception):

@@ -8,6 +8,8 @@ ANSWER_BYTES = 4 * MIB
 TOKEN_CHARACTERS = 9 * MIB  # the three above, encrypted and in base64
 NESTING = 128
 KEY_CHARACTERS = 255
+LABEL_CHARACTERS = 200
+NOTE_CHARACTERS = 1000
 
 TRIES = 3  # how often one question is asked
 ROUNDS = 10  # how many questions a call may send on an older session

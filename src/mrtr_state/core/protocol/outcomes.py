@@ -46,6 +46,22 @@ def refusal(call: Call, refused: Refused, effect: Effect = Effect.UNKNOWN) -> Js
     return failure(call, str(refused), effect, refused.reason)
 
 
+def with_remark(failure: Json, remark: str, reason: str | None) -> Json:
+    """Some clients show only the first text of a result, so the remark goes into that."""
+    if not remark:
+        return failure
+    if "error" in failure:
+        error = failure["error"] | {"message": f"{failure['error']['message']} {remark}"}
+        return {"error": error | {"data": notes(failure) | {"reason": reason}} if reason else error}
+    match failure["result"].get("content"):
+        case [{"type": "text", "text": str(text)} as first, *rest]:
+            content = [first | {"text": f"{text} {remark}"}, *rest]
+        case others:
+            content = [{"type": "text", "text": remark}, *(others or ())]
+    marks = {"_meta": notes(failure) | {REASON: reason}} if reason else {}
+    return {"result": failure["result"] | {"content": content} | marks}
+
+
 def question(requests: Json, state: str | None = None) -> Json:
     result = {"resultType": "input_required", "inputRequests": requests or None, "requestState": state}
     return {"result": {name: value for name, value in result.items() if value is not None}}
@@ -77,6 +93,10 @@ def is_failure(reply: Json) -> bool:
 
 def is_success(reply: Json | None) -> bool:
     return reply is not None and not is_failure(reply) and not is_question(reply)
+
+
+def is_unknown(reply: Json | None) -> bool:
+    return reply is not None and is_failure(reply) and label(reply) == "outcome_unknown"
 
 
 def says_no_effect(reply: Json) -> bool:

@@ -40,6 +40,8 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     """When the flow did."""
     saw: bytes | None = None
     """The version of the repeat window's record, as the last leg found it."""
+    undos: int = 0
+    """How many are left if the flow ends without its handler."""
 
     @classmethod
     def new(cls) -> "Continuation":
