@@ -54,7 +54,7 @@ mutate: .venv/mutate
 	@touch $@
 
 .venv/test .venv/bench .venv/fuzz .venv/chart .venv/mutate: .venv/%: .venv/base
-	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,postgres,sql,proxy]' --group $*
+	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,postgres,sql,proxy,approvals]' --group $*
 	@touch $@
 
 %/node_modules: %/package-lock.json

@@ -17,9 +17,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch, tmp_path):
+def clean_environment(monkeypatch, tmp_path, tmp_path_factory):
     for name in ("MRTR_STATE_KEYS", "MRTR_STATE_STORE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # where `wrap` remembers
     monkeypatch.setenv("EXAMPLE_DB", str(tmp_path / "example.db"))
 
 

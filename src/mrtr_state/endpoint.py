@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core import leg
 from .core.config import Config
@@ -14,15 +14,24 @@ from .gate.extension import Gate
 from .tasks.extension import Tasks
 from .tasks.wire import OLDER_TASK_METHODS, TASK_METHODS, without_task_ids
 
+if TYPE_CHECKING:
+    from .approvals.approvals import Page
+
 LISTEN = "subscriptions/listen"
 
 
 class Endpoint:
-    def __init__(self, config: Config, tasks: Tasks | None = None) -> None:
+    def __init__(self, config: Config, tasks: Tasks | None = None, page: "Page | None" = None) -> None:
         self.config, self.tasks = config, tasks
         self._gate = Gate(config)
-        # The gate is innermost, and is always there: a worker whose policy has none must still know its tokens.
-        self._extensions: list[Extension] = [tasks, self._gate] if tasks else [self._gate]
+        # The gate is always there: a worker whose policy has none must still know its tokens.
+        self._extensions: list[Extension] = [self._gate]
+        if page:
+            from .approvals.extension import RequireApproval, SpendApproval
+
+            self._extensions = [RequireApproval(page), self._gate, SpendApproval(page)]
+        if tasks:
+            self._extensions.insert(0, tasks)
         self._wants_names = bool(config.policies or self._gate.patterns)
 
     @property
@@ -63,9 +72,10 @@ class Endpoint:
         for name in self.config.policies:
             if name not in names:
                 log.error("The policy for %r applies to nothing: no tool or prompt has that name. Correct it.", name)
-        for pattern in self._gate.unmatched(names):
+        for option, pattern in self._gate.unmatched(names):
             known = ", ".join(map(repr, sorted(names)[:50]))
-            log.error("--confirm %r matches no tool, so it protects nothing. The server has: %s.", pattern, known)
+            text = "--%s %r matches no tool, so it protects nothing. The server has: %s."
+            log.error(text, option, pattern, known)
 
     async def _list_tools(self, listing: Call, transport: Transport) -> Json:
         try:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .core.audit import Hook, Trail
 from .core.config import Authorize, Config, Principal
@@ -23,6 +23,9 @@ from .endpoint import Endpoint
 from .stores.memory import MemoryStore
 from .stores.urls import choose_store
 from .tasks.extension import Tasks
+
+if TYPE_CHECKING:
+    from .approvals.approvals import Approvals, Page
 
 DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows by default
 
@@ -42,6 +45,7 @@ class Guard:
         authorize: Runs on every leg and every replay.
         policy: The default policy, or a function that picks one.
         policies: Policies by the name of a tool or prompt.
+        approvals: The page on which people decide what a policy's `approve` asks for.
         tasks: Whether adapters guard the Tasks extension. With `False`, its requests pass untouched.
         audit: Hears of each question, answer, step and ending.
         audit_required: Whether a handler must not run on an answer that `audit` did not take.
@@ -63,6 +67,7 @@ class Guard:
         authorize: Authorize | None = None,
         policy: Policy | Callable[[Call], Policy] = Policy(),  # noqa: B008 - It is frozen.
         policies: Mapping[str, Policy] = {},
+        approvals: "Approvals | None" = None,
         tasks: bool = True,
         audit: Hook | None = None,
         audit_required: bool = False,
@@ -84,7 +89,7 @@ class Guard:
         if not (new_flows_per_minute is None or (type(new_flows_per_minute) is int and new_flows_per_minute > 0)):
             raise ValueError("new_flows_per_minute must be a whole number above 0, or None for no limit.")
         rate = Rate(new_flows_per_minute, clock) if new_flows_per_minute else None
-        ring = KeyRing(os.urandom(32) if keys is None else keys)
+        ring = keys if isinstance(keys, KeyRing) else KeyRing(os.urandom(32) if keys is None else keys)
         issuer, chosen = Issuer(ring, opaque=kind == "opaque"), choose_store(store, has_keys=keys is not None)
         if chosen is None and issuer.opaque:
             raise ValueError('Opaque tokens live in the store. Choose a store other than "none", or backend="sealed".')
@@ -96,10 +101,25 @@ class Guard:
             ledger = Ledger(records, issuer, clock, ttl, lease, wait, rate)
         trail = Trail((audit,), clock, bool(audit_required)) if audit else None
         self._config = Config(
-            issuer, ledger, shared, clock, ttl, principal, authorize, policy, dict(policies), trail, tasks
+            issuer,
+            ledger,
+            shared,
+            clock,
+            ttl,
+            principal,
+            authorize,
+            policy,
+            dict(policies),
+            trail,
+            tasks,
+            approvals is not None,
         )
         self._config.check_own_policies()
         self._endpoints = Endpoints(self._config, audience, own_key=keys is None)
+        if approvals is not None:
+            from .approvals.approvals import page_of
+
+            self._endpoints.use_page(page_of(approvals))
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
@@ -155,11 +175,16 @@ class Endpoints:
         self.config, self._own_key, self._is_named = config, own_key, audience is not None
         self._first = None if audience is None else self._with_audience(audience)
         self._first_server: str | None = None
+        self._page: Page | None = None
+
+    def use_page(self, page: "Page") -> None:
+        page.attach(self.config)
+        self._page = page
 
     @cached_property
     def for_functions(self) -> Endpoint:
         """For `Guard.handle` and `Guard.once`, which have no tasks."""
-        return Endpoint(self._first_config(""))
+        return Endpoint(self._first_config(""), page=self._page)
 
     @cached_property
     def for_listings(self) -> Endpoint:
@@ -169,7 +194,7 @@ class Endpoints:
     def for_the_wire(self, *, stable_principal: bool = True) -> Endpoint:
         """For a server behind the guard, which has no name that the guard knows."""
         config = self._first_config("")
-        return Endpoint(config, Tasks(config, stable_principal=stable_principal))
+        return Endpoint(config, Tasks(config, stable_principal=stable_principal), self._page)
 
     def for_server(self, name: str | None) -> Endpoint:
         """`None` is a name that cannot be relied on."""
@@ -181,14 +206,18 @@ class Endpoints:
             # Its keyed flows have their ids under the first server's name, and must not be forgotten.
             log.warning("One Guard protects two servers, so they share idempotency keys. Give each a Guard of its own.")
             config = dataclasses.replace(config, bound_to=digest(config.audience, name))
-        return Endpoint(config, Tasks(config))
+        return Endpoint(config, Tasks(config), self._page)
 
     def add_audit(self, hook: Hook) -> None:
-        """For the command line, before it asks for an endpoint."""
         trail = self.config.audit or Trail((), self.config.clock)
-        trail = dataclasses.replace(trail, hooks=(*trail.hooks, hook))
-        self.config = dataclasses.replace(self.config, audit=trail)
-        self._first = self._first and dataclasses.replace(self._first, audit=trail)
+        self.amend(audit=dataclasses.replace(trail, hooks=(*trail.hooks, hook)))
+
+    def amend(self, **settings: Any) -> None:
+        """For the command line, before it asks for an endpoint."""
+        self.config = dataclasses.replace(self.config, **settings)
+        self._first = self._first and dataclasses.replace(self._first, **settings)
+        if self._page:
+            self._page.config = self.config
 
     def serving_http(self) -> None:
         if self._own_key:

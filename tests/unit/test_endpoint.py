@@ -27,7 +27,7 @@ def test_only_a_policy_that_matches_no_name_is_reported(caplog):
 def test_only_a_pattern_that_matches_no_tool_is_reported(caplog):
     guard = Guard(policy=Policy(confirm=Selection(("bo*", "drop*"), destructive=False)))
     endpoints_of(guard).for_the_wire().compare_names(["book"])
-    assert [record.args for record in caplog.records] == [("drop*", "'book'")]
+    assert [record.args for record in caplog.records] == [("confirm", "drop*", "'book'")]
 
 
 @pytest.mark.parametrize(("pattern", "effects"), [("BO*", 0), ("drop*", 1)])

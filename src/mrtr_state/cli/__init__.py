@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from . import records, serving
+from . import guards, inbox, records, serving
 
-_ENVIRONMENT = "Keys and store come from MRTR_STATE_KEYS and MRTR_STATE_STORE."
+_ENVIRONMENT = (
+    "Keys and store come from MRTR_STATE_KEYS and MRTR_STATE_STORE. Without both, all but proxy use ~/.mrtr-state."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     wrap = commands.add_parser("wrap", help="guard a stdio server in any language", usage=usage, epilog=_ENVIRONMENT)
     wrap.set_defaults(run=serving.wrap)
     serving.add_guard_options(wrap)
+    serving.add_approval_options(wrap)
+
+    page = commands.add_parser("inbox", help="decide the approvals of all your wrapped servers", epilog=_ENVIRONMENT)
+    page.set_defaults(run=inbox.run)
+    guards.add_audit_log(page)
 
     proxy = commands.add_parser("proxy", help="guard a Streamable HTTP server in any language", epilog=_ENVIRONMENT)
     proxy.set_defaults(run=serving.proxy, parser=proxy)

@@ -14,7 +14,11 @@ from ..guard import Guard, endpoints_of
 def add_options(parser: argparse.ArgumentParser, *, has_events: bool = True) -> None:
     parser.add_argument("--guard", metavar="MODULE:NAME", help="a Guard built in Python, in place of one made here")
     if has_events:
-        parser.add_argument("--audit-log", metavar="FILE", help="append a line of JSON for each audit event")
+        add_audit_log(parser)
+
+
+def add_audit_log(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--audit-log", metavar="FILE", help="append a line of JSON for each audit event")
 
 
 def imported(reference: str) -> Guard:

@@ -15,7 +15,7 @@ from ..core.ledger.ledger import Ledger
 from ..core.ledger.records import Closure
 from ..core.protocol import Call, Json, Refused, jsontext, limits
 from ..guard import Guard, endpoints_of
-from . import guards
+from . import guards, home
 
 Command = Callable[[Ledger, argparse.Namespace], Awaitable[None]]
 
@@ -61,7 +61,7 @@ async def _run(name: str, command: Command, options: argparse.Namespace) -> None
         options.note = options.note.strip().encode(errors="backslashreplace").decode()
         if not 0 < len(options.note) <= limits.NOTE_CHARACTERS:
             raise ValueError(f"--note takes a text of up to {limits.NOTE_CHARACTERS} characters.")
-    guard = guards.with_audit_log(guards.imported(options.guard) if options.guard else Guard.from_env(), options)
+    guard = guards.with_audit_log(_guard(options), options)
     config = endpoints_of(guard).config
     if not (config.ledger and config.shared):
         raise ValueError("Set MRTR_STATE_KEYS and MRTR_STATE_STORE as the workers have them.")
@@ -75,6 +75,12 @@ async def _run(name: str, command: Command, options: argparse.Namespace) -> None
         raise ValueError("The store cannot be reached.") from None
     finally:
         await guard.aclose()
+
+
+def _guard(options: argparse.Namespace) -> Guard:
+    if options.guard is not None:
+        return guards.imported(options.guard)
+    return home.guard() if home.is_wanted() and home.exists() else Guard.from_env()
 
 
 async def _tell(trail: Trail, kind: str, record: Json, options: argparse.Namespace) -> None:

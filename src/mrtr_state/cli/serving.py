@@ -2,15 +2,30 @@
 
 import argparse
 import os
+import secrets
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from ..core.policy import Policy, check_seconds
+from ..core.tokens import digest
 from ..gate.selection import Selection
 from ..guard import Guard, endpoints_of
-from . import guards
+from . import guards, home
 
 _SETTINGS = ("audience", "backend", "ttl", "lease", "tasks")
-_MAKE_A_GUARD = (*_SETTINGS, "confirm", "confirm_destructive", "repeat_window", "relay")
+_MAKE_A_GUARD = (
+    *_SETTINGS,
+    "confirm",
+    "confirm_destructive",
+    "repeat_window",
+    "relay",
+    "approve",
+    "approve_destructive",
+    "approve_wait",
+)
+_OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
+_APPROVE_WAIT = 50  # seconds. Many hosts give up on a call after 60.
 
 
 def add_guard_options(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +42,18 @@ def add_guard_options(parser: argparse.ArgumentParser) -> None:
     add("--lease", type=float, metavar="S", help="silence that means a crash (default: 30)")
 
 
+def add_approval_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--approve", action="append", metavar="PATTERN", help="as --confirm, but you decide on a page in your browser")
+    add(
+        "--approve-destructive",
+        action="store_true",
+        default=None,
+        help="the same for each tool that may be destructive",
+    )
+    add("--approve-wait", type=float, metavar="S", help=f"how long a call waits for you (default: {_APPROVE_WAIT})")
+
+
 def proxy(options: argparse.Namespace) -> None:
     from ..adapters.proxy.server import serve
 
@@ -36,7 +63,7 @@ def proxy(options: argparse.Namespace) -> None:
         options.parser.error("one of the arguments --principal-header --anonymous is required")
     serve(
         options.upstream,
-        guards.with_audit_log(_guard(options), options),
+        guards.with_audit_log(_imported(options) or Guard.from_env(**_settings(options)), options),
         host=options.host,
         port=options.port,
         keep_alive=options.keep_alive,
@@ -55,29 +82,72 @@ def wrap(options: argparse.Namespace) -> None:
     if not (options.command and options.command[0].strip()):
         raise ValueError("Name the server after two dashes: mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]")
     stdout = process.take_stdout()
-    guard = guards.with_audit_log(_guard(options), options)
-    if options.guard is None and options.audience is None and endpoints_of(guard).config.shared:
-        raise ValueError("A shared store needs --audience NAME, a name for this server alone.")
-    sys.exit(process.wrap(options.command, guard, stdout))
+    guard = _imported(options) or _guard_for_wrap(options, process.local_user())
+    sys.exit(process.wrap(options.command, guards.with_audit_log(guard, options), stdout))
 
 
-def _guard(options: argparse.Namespace) -> Guard:
-    given = {name: value for name in _MAKE_A_GUARD if (value := getattr(options, name)) is not None}
-    if options.guard is not None:
-        if given:
-            option = next(iter(given)).replace("_", "-").replace("tasks", "no-tasks")
+def _imported(options: argparse.Namespace) -> Guard | None:
+    if options.guard is None:
+        return None
+    for name in _MAKE_A_GUARD:
+        if getattr(options, name, None) is not None:
+            option = name.replace("_", "-").replace("tasks", "no-tasks")
             raise ValueError(f"--guard takes the place of --{option}. Set that in the Guard.")
-        return guards.imported(options.guard)
-    patterns = tuple(pattern.strip() for each in options.confirm or () for pattern in each.split(","))
-    if not all(patterns):
-        raise ValueError("--confirm needs a tool's name, or a glob such as 'delete_*'.")
+    return guards.imported(options.guard)
+
+
+def _guard_for_wrap(options: argparse.Namespace, user: str) -> Guard:
+    settings = _settings(options)
+    if options.approve_wait is not None and not settings["policy"].approve:
+        raise ValueError("--approve-wait applies to --approve and --approve-destructive. Add one of them, or drop it.")
+    if settings["policy"].approve:
+        from ..approvals.local import LocalApprovals
+
+        wait = _APPROVE_WAIT if options.approve_wait is None else options.approve_wait
+        check_seconds("--approve-wait", wait, zero=True)
+        settings["approvals"] = LocalApprovals(
+            user=user, server=options.audience or _name_of(options.command), wait=wait
+        )
+    if not home.is_wanted():
+        guard = Guard.from_env(**settings)
+        if options.audience is None and endpoints_of(guard).config.shared:
+            raise ValueError("A shared store needs --audience NAME, a name for this server alone.")
+        return guard
+    guard = home.guard(**{"audience": _audience_of(options.command)} | settings)
+    endpoints_of(guard).amend(key_scope=secrets.token_hex(16))  # A model will send the key "1" again tomorrow.
+    return guard
+
+
+def _audience_of(command: Sequence[str]) -> str:
+    """A test server and a live one may differ in one variable alone, and must never share a record."""
+    environment = {name: value for name, value in os.environ.items() if name not in _OF_THE_SHELL}
+    return digest(list(command), os.getcwd(), environment).hex()
+
+
+def _name_of(command: Sequence[str]) -> str:
+    """For the page. An option's value or a URL may hold a password, so it ends before the first of those."""
+    words = [os.path.basename(command[0])]
+    for word in command[1:]:
+        if word.startswith("--") or any(mark in word for mark in ":=?"):
+            return " ".join([*words, "..."])
+        words.append(word)
+    return " ".join(words)
+
+
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    confirm, approve = _selection(options, "confirm"), _selection(options, "approve")
     check_seconds("--repeat-window", options.repeat_window or 0, zero=True)
-    confirms = bool(options.confirm or options.confirm_destructive)
-    if options.relay and not confirms:
+    if options.relay and not confirm:
         raise ValueError("--relay applies to --confirm and --confirm-destructive. Add one of them, or drop it.")
     policy = Policy(
-        confirm=confirms and Selection(patterns, bool(options.confirm_destructive)),
-        repeat_window=options.repeat_window or 0,
-        relay=bool(options.relay),
+        confirm=confirm, approve=approve, repeat_window=options.repeat_window or 0, relay=bool(options.relay)
     )
-    return Guard.from_env(policy=policy, **{name: given[name] for name in _SETTINGS if name in given})
+    return {"policy": policy} | {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
+
+
+def _selection(options: argparse.Namespace, verb: str) -> Selection | bool:
+    given, destructive = getattr(options, verb, None) or (), bool(getattr(options, f"{verb}_destructive", None))
+    patterns = tuple(pattern.strip() for each in given for pattern in each.split(","))
+    if not all(patterns):
+        raise ValueError(f"--{verb} needs a tool's name, or a glob such as 'delete_*'.")
+    return Selection(patterns, destructive) if patterns or destructive else False

@@ -99,7 +99,7 @@ async def _admit_key(request: Request, key: str) -> None:
     binding = request.binding = _bind(request)
     await request.transport.authorize(call)
     request.attempt = Attempt(
-        flow_id(request.config.audience, call, key),
+        flow_id(request.config.audience + request.config.key_scope, call, key),
         binding,
         policy.retain,
         policy.rerun_after_crash,

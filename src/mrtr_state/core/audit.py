@@ -11,10 +11,14 @@ from .protocol import Call, Effect, Json, Refused, jsontext, outcomes
 from .telemetry import log
 from .tokens import Clock
 
+Kind = Literal[
+    "question", "answer", "step", "ending", "replay", "settle", "free", "resolve", "request", "decision", "approval"
+]
+
 
 @dataclass(frozen=True, repr=False)
 class Event:
-    kind: Literal["question", "answer", "step", "ending", "replay", "settle", "free", "resolve"]
+    kind: Kind
     record: str
     """The flow's id, the same on all its legs."""
     call: Call
@@ -27,7 +31,7 @@ class Event:
     """A step's `ran`, `failed` or `no_effect`. An ending's reason, or `completed` or `error`."""
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
     by: str | None = None
-    """The operator's login."""
+    """The operator's login, or the approver."""
     note: str | None = None
 
 

@@ -32,8 +32,11 @@ class Config:
     policies: Mapping[str, Policy]
     audit: Trail | None
     tasks: bool
+    has_approvals: bool = False
     audience: str = ""
     """Goes into the ids of keyed flows."""
+    key_scope: str = ""
+    """Goes there too, where idempotency keys hold for one process though its store outlives it."""
     bound_to: bytes = b""
     """Goes into bindings."""
     names: set[str] = field(default_factory=set)
@@ -48,6 +51,8 @@ class Config:
         for name, own in self.policies.items():
             for setting, off in ({} if callable(self.policy) else forgotten(own, self.policy)).items():
                 text = "The policy for %r leaves out %s, which the default policy has. Set it there too, or say %s=%s."
+                if setting == "approve":
+                    raise ValueError(text % (name, setting, setting, off))
                 log.warning(text, name, setting, setting, off)
 
     @property
@@ -74,4 +79,6 @@ class Config:
             raise ValueError('Idempotency keys need a store. Choose a store other than "none".')
         if self.ledger is None and is_gated(policy):
             raise ValueError('confirm and repeat_window need a store. Choose a store other than "none".')
+        if policy.approve and not self.has_approvals:
+            raise ValueError("A policy has approve, and nobody could give one. Pass Guard(approvals=Approvals(...)).")
         return policy

@@ -12,7 +12,7 @@ from .protocol import KEY_ARGUMENT, Call
 _PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
 T = TypeVar("T")
 
-_PROTECTIONS = {"confirm": "False", "repeat_window": "0", "require_key": "False", "check": "None"}
+_PROTECTIONS = {"approve": "False", "confirm": "False", "repeat_window": "0", "require_key": "False", "check": "None"}
 """Each with the value that turns it off."""
 _LONGEST = 10 * 365 * 86_400
 
@@ -84,6 +84,8 @@ class Policy:
     """Seconds in which the same call of a tool, with no key, does not run again unasked."""
     relay: bool = False
     """Where the client cannot be asked, let the model carry the answer to `confirm`."""
+    approve: bool | Callable[[Call], Awaitable[str | bool | None] | str | bool | None] = False
+    """Like `confirm`, but a person decides on the page of `Guard(approvals=...)`."""
     label: Callable[[Call], object] | None = None
     """Up to 200 characters by which the operator can tell a record, such as an order's number."""
 
@@ -99,6 +101,10 @@ class Policy:
             raise TypeError("confirm must be True, False or a function that takes a Call, and relay True or False.")
         if not self.single_use and is_gated(self):
             raise ValueError("confirm and repeat_window need a record. Drop single_use=False.")
+        if not (isinstance(self.approve, bool) or callable(self.approve)):
+            raise TypeError("approve must be True, False or a function that takes a Call.")
+        if not self.single_use and self.approve:
+            raise ValueError("approve needs a record. Drop single_use=False.")
         ignored = self.ignore_arguments
         if not (isinstance(ignored, (tuple, list, set, frozenset)) and all(isinstance(name, str) for name in ignored)):
             raise TypeError('ignore_arguments must be a tuple of names, such as ("toolCallId",).')

@@ -93,6 +93,8 @@ class Leg:
     failure: LegResult | None = None
     """How it ends in place of its handler, if its answers have ended the flow."""
     stage: Literal["before the handler", "in the handler", "after the handler"] = "before the handler"
+    may_repeat: bytes | None = None
+    """The seed of an earlier flow with the same call, if a person has said that this one may repeat it."""
     report: FlowReport | None = None
     raised: NoEffect | None = None
     """By the handler, where its framework has made a reply of that."""

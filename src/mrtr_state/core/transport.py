@@ -49,6 +49,16 @@ class Transport:
         """The view of the call that made a task, during a later request about that task."""
         return self
 
+    async def notify(self, method: str, params: Json) -> None:
+        """Send the client a notification about this request, if there is a way."""
+
+    def watching_for_hang_up(self) -> AbstractContextManager[object]:
+        """Around a long wait, for a transport whose requests are not cancelled when their client leaves."""
+        return nullcontext()
+
+    def has_hung_up(self) -> bool:
+        return False
+
     def shield(self) -> AbstractContextManager[object]:
         """Keeps off a framework that cancels again at every await."""
         return nullcontext()

@@ -143,8 +143,9 @@ class Flow:
             if content[key] is not True:
                 self._replayer.decline(key, "decline")
 
-        request = requests.one_field(message, key, {"type": "boolean", "title": "Confirm"})
-        await self._replayer.answer(key, "confirm", request, judge)
+        field = {"type": "boolean", "title": "Confirm"}
+        request = requests.one_field(message, key, field | {"default": False})  # A host may otherwise preselect true.
+        await self._replayer.answer(key, "confirm", request, judge, meaning=requests.one_field(message, key, field))
         return True
 
     @_in_order

@@ -19,18 +19,23 @@ from . import codes
 from .questions import KEY, YES, GateState, Question, check, confirmation, may_repeat
 from .selection import Selection, matches
 from .window import PreviousCall, Window
-from .wording import CUT_OFF, repeat_notice
+from .wording import CUT_OFF, DISMISSED, USE_APPROVALS, repeat_notice
 
 
 class Gate(Extension):
     def __init__(self, config: Config) -> None:
         policies = config.fixed_policies
-        selections = [policy.confirm for policy in policies if isinstance(policy.confirm, Selection)]
-        self.patterns = [pattern for selection in selections for pattern in selection.patterns]
+        rules = [(option, getattr(policy, option)) for policy in policies for option in ("confirm", "approve")]
+        self.patterns = [
+            (option, each) for option, rule in rules if isinstance(rule, Selection) for each in rule.patterns
+        ]
+        """Each with the command line's option that gave it."""
         self.may_amend_tools = callable(config.policy) or any(map(is_gated, policies))
 
-    def unmatched(self, names: Collection[str]) -> list[str]:
-        return [pattern for pattern in self.patterns if not any(matches(name, pattern) for name in names)]
+    def unmatched(self, names: Collection[str]) -> list[tuple[str, str]]:
+        return [
+            (option, pattern) for option, pattern in self.patterns if not any(matches(name, pattern) for name in names)
+        ]
 
     def list_tools(self, call: Call, policy: Policy) -> Mapping[str, Any] | None:
         return codes.listed(call, policy)
@@ -76,7 +81,7 @@ class _Gating:
     async def _answered(self, asked: GateState) -> LegResult:
         request, answers = self._request, self._leg.call.answers or {}
         if answers.get(KEY) != YES:
-            return await self._no(asked)
+            return await self._no(asked, answers.get(KEY))
         is_relay_forbidden = request.token_is_code and not request.policy.relay
         if is_relay_forbidden and await confirmation(request.call, request.policy):
             return self._unasked()
@@ -88,7 +93,7 @@ class _Gating:
     async def _check(self, yes: GateState | None) -> LegResult:
         """For a first leg, before or after a yes."""
         while True:
-            found = await check(self._request.call, self._request.policy, self._window, yes)
+            found = await check(self._request.call, self._request.policy, self._window, yes, self._leg.may_repeat)
             if not isinstance(found, Question):
                 return await self._let_pass(found)
             if result := await self._ask(found):
@@ -129,7 +134,7 @@ class _Gating:
 
     def _its_window(self) -> Window | None:
         request, ledger = self._request, self._request.config.ledger
-        is_keyed = request.attempt is not None and request.attempt.retain > 0
+        is_keyed = request.attempt is not None and request.attempt.retain > 0 and not request.config.key_scope
         if not (request.policy.repeat_window and ledger) or is_keyed or may_repeat(request.call):
             return None
         if not owner_is_known(request):
@@ -153,13 +158,13 @@ class _Gating:
                 return self._open(question, outcomes.question(question.requests), as_code=False)
             with contextlib.suppress(CannotAsk):
                 answered = await ask_at_once(self._leg, Asking(question.requests), SCHEMA_ONLY)
-                return None if answered.kept[KEY] == YES else await self._no(question.state)
+                return None if answered.kept[KEY] == YES else await self._no(question.state, answered.kept[KEY])
         if question.state.confirms and not request.policy.relay:
             return self._unasked()
         if codes.has_own(request.call.tool):
             text = "A tool has an argument %s of its own, so the gate's question cannot be relayed."
             log.warning(text, codes.ARGUMENT)
-            return self._unasked() if question.state.confirms else await self._no(question.state)
+            return self._unasked() if question.state.confirms else await self._no(question.state, None)
         return self._open(question, codes.pending(question), as_code=True)
 
     def _open(self, question: Question, reply: Json, *, as_code: bool) -> LegResult:
@@ -169,12 +174,15 @@ class _Gating:
 
     def _unasked(self) -> LegResult:
         log.warning(
-            "A call was declined, as its client cannot be asked. To take the model's word, set relay or --relay."
+            "A call was declined, as its client cannot be asked. To ask on a page, set approve or --approve. "
+            "To take the model's word, set relay or --relay."
         )
         detail = "This tool runs only after the user's yes, and this client cannot be asked. Tell the user so."
-        return self._refuse(Refused("declined", detail))
+        return self._refuse(Refused("declined", f"{detail} {USE_APPROVALS}"))
 
-    async def _no(self, asked: GateState) -> LegResult:
+    async def _no(self, asked: GateState, answer: Json | None) -> LegResult:
+        if not asked.repeats and answer == {"action": "cancel"}:  # Hosts with no terminal send it by themselves.
+            return self._refuse(Refused("declined", f"{DISMISSED} {USE_APPROVALS}"))
         if not asked.repeats:
             return self._refuse(Refused("declined", "The user did not confirm it."))
         previous = PreviousCall()

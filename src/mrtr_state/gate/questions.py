@@ -1,6 +1,5 @@
 """Whether a call may go on to its handler, or what must be asked first."""
 
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,11 +11,12 @@ from ..core.protocol import Call, Json, Value, hint
 from ..core.tokens import COPIED_STATE, EXTENSION_STATE, pack
 from ..core.validation.answers import ELICIT
 from .window import PreviousCall, Window
-from .wording import default_question, repeat_notice
+from .wording import default_question, in_short_lines, repeat_notice
 
 KEY = "confirm"
 YES = {"action": "accept", "content": {KEY: True}}
-_FORM = {"type": "object", "properties": {KEY: {"type": "boolean", "title": "Confirm"}}, "required": [KEY]}
+_FIELD = {"type": "boolean", "title": "Confirm", "default": False}  # Without a default, a host may preselect true.
+_FORM = {"type": "object", "properties": {KEY: _FIELD}, "required": [KEY]}
 
 
 class GateState(msgspec.Struct, array_like=True, frozen=True):
@@ -45,7 +45,7 @@ class Question(Value, frozen=True):
 
     @property
     def requests(self) -> Json:
-        return form(self.text)
+        return form(in_short_lines(self.text))
 
 
 def form(text: str = "") -> Json:
@@ -56,8 +56,13 @@ def may_repeat(call: Call) -> bool:
     return hint(call, "readOnlyHint") is True or hint(call, "idempotentHint") is True
 
 
-async def check(call: Call, policy: Policy, window: Window | None, yes: GateState | None) -> Question | Claim | None:
-    """For a first leg, before or after a `yes`. Anything but a question lets it pass, a claim within its window."""
+async def check(
+    call: Call, policy: Policy, window: Window | None, yes: GateState | None, approved: bytes | None
+) -> Question | Claim | None:
+    """For a first leg, before or after a `yes`. Anything but a question lets it pass, a claim within its window.
+
+    `approved` is the seed of a flow whose repeat a person has approved already.
+    """
     text = None if yes else await confirmation(call, policy)
     if window is None:
         return Question(GateState(confirms=True), text) if text else None
@@ -66,7 +71,7 @@ async def check(call: Call, policy: Policy, window: Window | None, yes: GateStat
         if window.has_passed(previous):
             return Question(GateState(confirms=True, saw=previous.version), text)
         return _about_a_repeat(call, previous, text)
-    found = await window.claim(partial(_may_follow, window, yes))
+    found = await window.claim(lambda previous: previous.is_of(approved) or _may_follow(window, yes, previous))
     if isinstance(found, Claim):
         return found
     return _about_a_repeat(call, found, await confirmation(call, policy) if yes else None)

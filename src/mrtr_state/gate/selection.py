@@ -1,4 +1,4 @@
-"""The command line's rule for `Policy.confirm`."""
+"""The command line's rule for `Policy.confirm` and `Policy.approve`."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase

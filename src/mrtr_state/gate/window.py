@@ -29,11 +29,14 @@ class PreviousCall(Value, frozen=True):
     """Whether it acted, and then asked a question."""
     flow: bytes = b""
 
+    def is_of(self, seed: bytes | None) -> bool:
+        return seed is not None and self.flow == _flow_digest(seed)
+
 
 class Window:
     def __init__(self, ledger: Ledger, binding: Binding, seconds: float, seed: bytes, *, keeps_content: bool) -> None:
         """As the flow with this `seed` sees it."""
-        self._flow = digest("repeat window", seed.hex())[:16]
+        self._flow = _flow_digest(seed)
         self._ledger, self._seconds, self._keeps_content = ledger, seconds, keeps_content
         self._id = digest("repeat window", pack(binding).hex())
         # It outlives the window by as long as a question does, whose yes must find what ran meanwhile.
@@ -128,6 +131,10 @@ class Window:
             bool(result.get("unfinished")),
             record.last_flow,
         )
+
+
+def _flow_digest(seed: bytes) -> bytes:
+    return digest("repeat window", seed.hex())[:16]
 
 
 def _may_have_acted(result: LegResult, *, has_answers: bool) -> bool:

@@ -51,7 +51,7 @@ async def _run(
     ends: tuple[int, int],
 ) -> int:
     host, server = Peer(*host_ends, REQUEST_BYTES), Peer(*ends, RESPONSE_BYTES)
-    relay, loop, signalled = Relay(endpoint, host, server, _principal()), asyncio.get_running_loop(), asyncio.Event()
+    relay, loop, signalled = Relay(endpoint, host, server, local_user()), asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, signalled.set)
     exited = loop.run_in_executor(None, process.wait)
@@ -97,7 +97,7 @@ async def _calls_over(relay: Relay) -> None:
         await asyncio.wait(relay.calls.values())
 
 
-def _principal() -> str:
+def local_user() -> str:
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:  # as in many containers

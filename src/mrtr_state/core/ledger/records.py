@@ -116,6 +116,10 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     is_stuck: bool = False
     """Whether it has ended in a failure that needs a person."""
     closure: Closure | None = None
+    approved_by: bytes = b""
+    """The id of the approval that its flow has spent."""
+    approval: bytes | None = None
+    """An entry of the approvals, if it is no flow."""
 
     @property
     def may_need_a_person(self) -> bool:
@@ -196,7 +200,7 @@ class Records:
         data, lifetime, keyed = b"", 0.0, False
         if record:
             data = pack(record) if self._private else self.ring.encrypt(_PURPOSE + flow, pack(record))
-            lifetime, keyed = self._lifetime(record), bool(record.retain)
+            lifetime, keyed = self._lifetime(record), bool(record.retain and not record.approval)
         trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
         found = await self._trip(trip)
         return True if found is True else self._decrypt(flow, found)

@@ -18,6 +18,7 @@ Reason = Literal[
     "repeated",
     "needs_confirmation",
     "retry_later",
+    "awaiting_approval",
 ]
 DeclineReason = Literal["decline", "cancel", "cannot_ask", "no_options", "gave_up"]
 
@@ -43,6 +44,8 @@ SENTENCES: dict[Reason, str] = {
     "needs_confirmation": "This call has not run: it needs a yes to the question below.",
     "retry_later": "This call is unfinished. Send the same call again later, with the same idempotency key: a new key "
     "would start again.",
+    "awaiting_approval": "This call has not run: it waits for a person's approval, which you cannot give. Tell the "
+    "user, and send the same call again.",
     "rate_limited": "This caller has started too many calls, so this one was not taken on. Wait a minute, then "
     "try again.",
 }

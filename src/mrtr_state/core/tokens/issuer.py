@@ -42,6 +42,8 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     """The version of the repeat window's record, as the last leg found it."""
     undos: int = 0
     """How many are left if the flow ends without its handler."""
+    approved_by: bytes = b""
+    """The id of the approval that the flow has spent."""
 
     @classmethod
     def new(cls) -> "Continuation":

@@ -1,0 +1,154 @@
+"""Approvals on the core's seam. They stand on both sides of the gate: a yes is needed before it, and spent after it.
+
+A leg that lacks its yes gives its claim back. Its request then waits, and is admitted anew once there is one.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ..core.ledger.moves import LegResult
+from ..core.protocol import Effect, Refused, outcomes, replace
+from ..core.request import Extension, Leg, Proceed, Request
+from .approvals import Page
+from .needs import Need, applies_to, mark_of, need_of
+from .requests import Found
+from .waiting import Wait, Waiters
+
+
+@dataclass(repr=False)
+class _Visit:
+    """What a request shares with its leg, which may run in a task of its own."""
+
+    has_left: bool = False
+    has_looked: bool = False
+    need: Need | None = None
+    yes: Found | None = None
+    spent_by: Leg | None = None
+
+
+class _Unapproved(Exception):
+    """Gives a leg's claim back."""
+
+
+_visit: ContextVar[_Visit] = ContextVar("mrtr_state.visit")
+
+
+class RequireApproval(Extension):
+    """Before the gate, so that nobody is asked to confirm what is not approved."""
+
+    def __init__(self, page: Page) -> None:
+        self._page = page
+
+    def around_request(self, request: Request, proceed: Proceed) -> Awaitable[LegResult]:
+        request.needs_tool = request.needs_tool and not applies_to(request)
+        return proceed()
+
+    def around_leg(self, leg: Leg, proceed: Proceed) -> Awaitable[LegResult]:
+        answers_the_gate = leg.start.continuation.is_of_an_extension  # A no to that needs no approval.
+        return self._check(leg, proceed) if _is_unmarked(leg) and not answers_the_gate else proceed()
+
+    async def _check(self, leg: Leg, proceed: Proceed) -> LegResult:
+        visit = await _look(self._page, leg)
+        if visit.need and not visit.yes:
+            raise _Unapproved
+        if visit.yes and visit.yes.approval.earlier:
+            leg.may_repeat = visit.yes.approval.earlier.seed
+        return await proceed()
+
+
+class SpendApproval(Extension):
+    """After the gate, just before the handler."""
+
+    def __init__(self, page: Page) -> None:
+        self._page, self._waiters = page, Waiters()
+
+    def around_request(self, request: Request, proceed: Proceed) -> Awaitable[LegResult]:
+        return self._until_decided(request, proceed) if applies_to(request) else proceed()
+
+    def around_leg(self, leg: Leg, proceed: Proceed) -> Awaitable[LegResult]:
+        if _is_unmarked(leg):
+            return self._spend(leg, proceed)
+        return self._run_marked(mark_of(leg), leg, proceed) if mark_of(leg) else proceed()
+
+    async def _until_decided(self, request: Request, proceed: Proceed) -> LegResult:
+        visit, wait = _Visit(), Wait(self._page, self._waiters, request)
+        reset = _visit.set(visit)
+        try:
+            while isinstance((result := await proceed()).error, _Unapproved):
+                assert visit.need
+                if refusal := await wait.for_a_yes(visit.need):
+                    return refusal
+                visit.has_looked = False
+        finally:
+            visit.has_left = True
+            _visit.reset(reset)
+        if visit.yes and visit.spent_by and result.effect is Effect.NOT_REACHED:
+            await self._give_back(visit.yes.id, visit.spent_by)
+        return result
+
+    async def _spend(self, leg: Leg, proceed: Proceed) -> LegResult:
+        try:
+            spent = await self._try_to_spend(leg)
+        except Exception as error:  # Raised, it would count for the gate's window as a call that was cut off.
+            return LegResult(None, Effect.NOT_REACHED, error=error)
+        return await (self._run_marked(spent, leg, proceed) if spent else proceed())
+
+    async def _try_to_spend(self, leg: Leg) -> bytes | None:
+        """The id of the approval, or `None` if the leg needs none."""
+        visit, requests = _visit.get(), self._page.decisions.requests
+        if not visit.has_looked:
+            await _look(self._page, leg)
+        if visit.need is None:
+            return None
+        yes = visit.yes
+        if yes is None or not yes.approval.stands(requests.now()):
+            raise _Unapproved
+        if visit.has_left or leg.request.transport.has_hung_up():
+            raise _Unapproved
+        if not await requests.change(yes, state="running", changed=requests.now(), seed=leg.seed):
+            raise _Unapproved
+        visit.spent_by = leg
+        if leg.request.audit:
+            await leg.request.audit.require(kind="approval", key=yes.id.hex(), text=visit.need.text, by=yes.approval.by)
+        return yes.id
+
+    async def _run_marked(self, id: bytes, leg: Leg, proceed: Proceed) -> LegResult:
+        if leg.claim:
+            leg.claim.record = replace(leg.claim.record, approved_by=id)
+        result = await proceed()
+        if result.continuation:
+            return replace(result, continuation=replace(result.continuation, approved_by=id))
+        if result.effect is not Effect.NOT_REACHED:
+            await self._note_ending(id, "ran" if outcomes.is_success(result.reply) else "failed")
+        return result
+
+    async def _note_ending(self, id: bytes, state: str) -> None:
+        """The reply does not wait long for this, which only the page needs."""
+        assert self._page.config and self._page.config.ledger
+        requests = self._page.decisions.requests
+        noting = requests.try_to_update(id, lambda approval: {"state": state} if approval.is_spent else {})
+        await asyncio.wait([self._page.config.ledger.background.start(noting)], timeout=1)
+
+    async def _give_back(self, id: bytes, leg: Leg) -> None:
+        """Nothing ran, so the yes is good again. But not if a takeover could still run on this leg's mark."""
+        with contextlib.suppress(Refused):
+            seen = await leg.claim.records.read(leg.claim.flow) if leg.claim else None
+            if seen is None or (seen.record and seen.record.approved_by != id):
+                await self._page.decisions.requests.try_to_update(id, lambda _: {"state": "approved", "seed": b""})
+
+
+def _is_unmarked(leg: Leg) -> bool:
+    return applies_to(leg.request) and not (mark_of(leg) or leg.failure)
+
+
+async def _look(page: Page, leg: Leg) -> _Visit:
+    """Find what the leg needs, and whether a yes to that stands."""
+    visit, requests = _visit.get(), page.decisions.requests
+    visit.need = await need_of(page, leg)
+    found = await requests.in_slot(visit.need.slot) if visit.need else None
+    is_yes = found is not None and found.approval.state == "approved" and found.approval.stands(requests.now())
+    visit.yes, visit.has_looked = found if is_yes else None, True
+    return visit

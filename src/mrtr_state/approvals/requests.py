@@ -1,0 +1,94 @@
+"""The life of an approval: requested, decided, and spent by one call. Each change is one swap."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..core.ledger.ledger import LOOKS, Ledger
+from ..core.protocol import Refused, Value, replace
+from .entries import ID_BYTES, Approval, EarlierRun, Entries, Slot, Stored
+from .index import Index
+
+_HOUR, _DAY = 3600, 86_400
+
+
+class Found(Value, frozen=True):
+    """An approval that can be trusted."""
+
+    stored: Stored[Approval]
+    approval: Approval
+
+    @property
+    def id(self) -> bytes:
+        return self.stored.id
+
+
+class ApprovalRequests:
+    """Those of one page."""
+
+    def __init__(self, ledger: Ledger, page: str) -> None:
+        self.page, self.now, self.entries = page, ledger.now, Entries(ledger.records)
+        self.index = Index(self.entries, page, ledger.now)
+
+    async def get(self, id: bytes) -> Found | None:
+        """One that is unreadable, or may be rolled back, is as good as none."""
+        return self._trusted(await self.entries.read(id, Approval))
+
+    async def in_slot(self, slot: bytes) -> Found | None:
+        named = await self.entries.read(slot, Slot)
+        return await self.get(named.entry.approval) if named and named.entry else None
+
+    async def request(self, slot: bytes, new: Approval) -> tuple[Found, bool]:
+        """The approval that stands for this slot, and whether it is new."""
+        for _ in range(LOOKS):
+            named = await self.entries.read(slot, Slot)
+            latest = await self.entries.read(named.entry.approval, Approval) if named and named.entry else None
+            if (found := self._trusted(latest)) and found.approval.stands(self.now()):
+                return found, False
+            await self.index.check_room(new)
+            approval = replace(new, earlier=_earlier_run(latest))
+            stored = await self.entries.write(os.urandom(ID_BYTES), None, approval, self._lifetime(approval))
+            assert stored
+            if await self.entries.write(slot, named, Slot(stored.id), 2 * self._lifetime(approval) + _DAY):
+                return Found(stored, approval), True
+            await self.entries.remove(stored)
+        raise Refused("store_unavailable")
+
+    async def change(self, found: Found, **changes: Any) -> Found | None:
+        """`None` if someone else has changed it first, or it may be rolled back."""
+        approval = replace(found.approval, **changes)
+        seconds = self._lifetime(approval)
+        stored = await self.entries.write(found.id, found.stored, approval, seconds, unless_doubtful=True)
+        return Found(stored, approval) if stored else None
+
+    async def try_to_update(self, id: bytes, changes: Callable[[Approval], dict[str, Any]]) -> None:
+        """For what only the page needs to know. It leaves an approval alone for which there are no `changes`."""
+        with contextlib.suppress(Refused):
+            while (found := await self.get(id)) and (wanted := changes(found.approval)):
+                if await self.change(found, **wanted):
+                    return
+
+    async def fate_of(self, earlier: EarlierRun) -> str | None:
+        """`ran`, or `may have run`. `None` if it is known not to have."""
+        found = await self.get(earlier.id)
+        if found and not found.approval.is_spent:
+            return None
+        return "ran" if found and found.approval.state == "ran" else "may have run"
+
+    def _trusted(self, stored: Stored[Approval] | None) -> Found | None:
+        if stored is None or stored.entry is None or stored.is_doubtful or stored.entry.page != self.page:
+            return None
+        return Found(stored, stored.entry)
+
+    def _lifetime(self, approval: Approval) -> float:
+        return _DAY if approval.is_spent else max(0, approval.until - self.now()) / 1000 + _HOUR
+
+
+def _earlier_run(latest: Stored[Approval] | None) -> EarlierRun | None:
+    if latest is None or latest.entry is None:
+        return None
+    approval = latest.entry
+    if approval.is_spent or latest.is_doubtful:  # The write that spent it may be lost.
+        return EarlierRun(latest.id, approval.changed or approval.created, approval.seed)
+    return approval.earlier

@@ -1,0 +1,41 @@
+"""What a model is told of an approval."""
+
+import json
+
+from ..core.protocol import Refused
+from .entries import Approval
+from .needs import Need
+from .requests import ApprovalRequests
+
+PROGRESS = "Waiting for a person's approval."
+_EARLIER_PARTS = "Earlier parts of the call may have taken effect."
+
+
+def awaiting(need: Need, earlier: str, directions: str) -> str:
+    start = str(Refused("awaiting_approval"))
+    if need.may_have_begun:
+        start = f"This call cannot go on until a person approves it. Send the same request again. {_EARLIER_PARTS}"
+    return " ".join(filter(None, (start, earlier, directions)))
+
+
+def denied(reason: str, need: Need) -> str:
+    why = f"Their reason: {json.dumps(reason, ensure_ascii=False)}" if reason else ""
+    detail = ("A person has denied it.", _EARLIER_PARTS if need.may_have_begun else "", why)
+    return str(Refused("declined", " ".join(filter(None, detail))))
+
+
+async def about_the_earlier_run(requests: ApprovalRequests, approval: Approval) -> str:
+    """For the page too."""
+    fate = await requests.fate_of(approval.earlier) if approval.earlier else None
+    if not (approval.earlier and fate):
+        return ""
+    ago = span((requests.now() - approval.earlier.at) / 1000)
+    return f"The same call {fate} {ago} ago, so an approval would run it again."
+
+
+def span(seconds: float) -> str:
+    for units, length in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{round(seconds / length)} {units}"
+    count = max(0, round(seconds))
+    return "1 second" if count == 1 else f"{count} seconds"
