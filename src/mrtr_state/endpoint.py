@@ -7,12 +7,13 @@ from typing import Any
 from .core import leg
 from .core.config import Config
 from .core.protocol import ASKING_METHODS, Call, Json, Refused, outcomes, replace
+from .core.replies import in_place_of_a_task
 from .core.request import Extension
 from .core.telemetry import log
 from .core.transport import Transport
 from .gate.extension import Gate
 from .tasks.extension import Tasks
-from .tasks.wire import OLDER_TASK_METHODS, TASK_METHODS, without_task_ids
+from .tasks.wire import OLDER_TASK_METHODS, TASK_METHODS, UNDECLARED, listens_undeclared, without_task_ids
 
 LISTEN = "subscriptions/listen"
 
@@ -37,6 +38,12 @@ class Endpoint:
             return self._gate.may_amend_tools
         return self.guards_tasks and method in (*TASK_METHODS, *OLDER_TASK_METHODS)
 
+    def rejection(self, method: object, params: Any) -> Json | None:
+        """The error for any other request that must not pass. The server cannot judge what `passing` takes out."""
+        if method == LISTEN and self.guards_tasks and listens_undeclared(params):
+            return UNDECLARED
+        return None
+
     def passing(self, method: object, params: Any) -> Any:
         """The params with which any other message may pass."""
         return without_task_ids(params) if method == LISTEN and self.guards_tasks else params
@@ -47,7 +54,8 @@ class Endpoint:
             self._wants_names = False
             await transport.list_names(self.compare_names)
         if call.method in ASKING_METHODS:
-            return await leg.serve(self.config, self._extensions, call, transport)
+            reply = await leg.serve(self.config, self._extensions, call, transport)
+            return in_place_of_a_task(call, reply)
         if call.method == "tools/list":
             return await self._list_tools(call, transport)
         assert self.tasks

@@ -2,7 +2,7 @@
 
 import pytest
 
-from examples.rig.wire import Reply
+from examples.rig.wire import Reply, request
 from mrtr_state import Call, Guard, Policy, Refused
 from mrtr_state.core import leg
 from mrtr_state.core.protocol.errors import NotRun
@@ -10,6 +10,7 @@ from mrtr_state.core.request import Extension
 from mrtr_state.core.transport import FunctionTransport, Transport
 from mrtr_state.gate.selection import Selection
 from mrtr_state.guard import endpoints_of
+from mrtr_state.tasks.wire import UNDECLARED
 from tests.desk import CINDER
 from tests.unit.gate.calls import NO, YES
 
@@ -105,3 +106,56 @@ async def test_an_answer_whose_claim_cannot_be_given_back_is_in_progress(desk):
     desk.configure(policy=Policy(rerun_after_crash=True))
     reply = await desk.leg(await desk.token(), CINDER, handler=unreachable)
     assert (reply.reason, "may have recorded the answer" in reply.text) == ("in_progress", True)
+
+
+async def as_an_older_task(guard, result=None, **fields):
+    async def handler(call):
+        return {"result": result or {"task": {"taskId": "T"}}}
+
+    fields = {"protocol_version": "2025-11-25", "wants_task": True, "capabilities": {}} | fields
+    return Reply(await guard.handle(Call("tools/call", "book", {}, **fields), handler))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"policy": Policy(confirm=True)}, "declined"),
+        ({"policy": Policy(confirm=True, relay=True)}, "needs_confirmation"),
+        ({"authorize": lambda call: False}, "forbidden"),
+    ],
+)
+async def test_any_refusal_of_a_call_that_asked_for_an_older_task_is_an_error(options, reason):
+    refused = await as_an_older_task(Guard(**options))
+    assert (refused["error"]["code"], refused.reason) == (-31000, reason)
+
+
+async def test_the_error_in_place_of_an_older_task_keeps_its_code():
+    refused = await as_an_older_task(Guard(policy=Policy(confirm=True, relay=True)))
+    assert refused["error"]["data"]["mrtr-state/confirmation-code"] in refused.text
+
+
+async def test_a_server_that_ignores_the_wish_for_a_task_keeps_its_own_failure():
+    failure = {"content": [], "isError": True, "_meta": {}}
+    assert (await as_an_older_task(Guard(), failure)).result == failure
+
+
+@pytest.mark.parametrize("fields", [{"wants_task": False}, {"protocol_version": "2026-07-28"}])
+async def test_the_refusal_of_any_other_call_is_a_result(fields):
+    assert (await as_an_older_task(Guard(authorize=lambda call: False), **fields)).result["isError"]
+
+
+@pytest.mark.parametrize(
+    ("notifications", "capabilities", "tasks", "is_rejected"),
+    [
+        ({"taskIds": ["T"]}, {}, True, True),
+        ({"taskIds": ["T"]}, {"extensions": {"com.example/other": {}}}, True, True),
+        ({"taskIds": ["T"]}, {"extensions": {"io.modelcontextprotocol/tasks": {}}}, True, False),
+        ({"taskIds": ["T"]}, {}, False, False),
+        ({"taskIds": []}, {}, True, False),
+        ({"toolsListChanged": True}, {}, True, False),
+    ],
+)
+def test_a_subscription_to_guarded_tasks_needs_the_extension(notifications, capabilities, tasks, is_rejected):
+    body, _ = request("subscriptions/listen", {"notifications": notifications}, None, capabilities)
+    rejection = endpoints_of(Guard(tasks=tasks)).for_the_wire().rejection(body["method"], body["params"])
+    assert rejection == (UNDECLARED if is_rejected else None)

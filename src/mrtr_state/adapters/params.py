@@ -5,6 +5,8 @@ from typing import Any
 
 from ..core.protocol import CAPABILITIES, Call, Json
 
+Fetch = Callable[[str, Json], Awaitable[Json]]
+
 _PAGES = 100
 _OPTIONAL = (dict, type(None))
 
@@ -26,6 +28,7 @@ def read_call(method: str, params: object, **fields: Any) -> Call | None:
     meta = meta or {}
     declared = meta.get(CAPABILITIES)
     fields.setdefault("capabilities", declared if isinstance(declared, dict) else {})
+    fields["wants_task"] = isinstance(params.get("task"), dict)
     token, answers = params.get("requestState"), params.get("inputResponses")
     return Call(method, name, arguments or {}, token=token, answers=answers, meta=meta, **fields)
 
@@ -56,14 +59,23 @@ def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     return headers
 
 
-async def listed(kind: str, fetch: Callable[[str, Json], Awaitable[Json]]) -> AsyncIterator[Json]:
-    """Each of the server's `"tools"` or `"prompts"`, page by page."""
+async def listed(kind: str, fetch: Fetch) -> AsyncIterator[Json]:
+    """Each of the server's `"tools"` or `"prompts"`."""
+    async for page in pages(kind, fetch):
+        for item in page.get(kind) or ():
+            yield item
+
+
+async def pages(kind: str, fetch: Fetch) -> AsyncIterator[Json]:
+    """They end at a cursor that has been followed before, since it leads to nothing new."""
     params: Json = {}
+    followed = []
     for _ in range(_PAGES):
         page = await fetch(f"{kind}/list", params)
-        for item in page.get(kind, ()):
-            yield item
-        if page.get("nextCursor") is None:
+        yield page
+        cursor = page.get("nextCursor")
+        if cursor is None or cursor in followed:
             return
-        params = {"cursor": page["nextCursor"]}
+        followed.append(cursor)
+        params = {"cursor": cursor}
     raise RuntimeError(f"{kind}/list did not end within {_PAGES} pages.")

@@ -28,6 +28,20 @@ def for_caller(call: Call, reply: Json, replayed: bool = False) -> Json:
     return {"result": result}
 
 
+def in_place_of_a_task(call: Call, reply: Json) -> Json:
+    """A client that asked for a task of 2025-11-25 can read a task or an error, so a refusal becomes an error."""
+    if not call.wants_task or is_modern(call):
+        return reply
+    match reply:
+        case {"result": {"isError": True, "content": list(content), "_meta": {outcomes.REASON: reason, **marks}}}:
+            return outcomes.error(outcomes.REFUSED, _text_of(content), {"reason": reason, **marks})
+    return reply
+
+
+def _text_of(content: list[Any]) -> str:
+    return "\n\n".join(str(block["text"]) for block in content if isinstance(block, dict) and "text" in block)
+
+
 def _question(call: Call, result: Json) -> Json:
     if not is_modern(call):
         return outcomes.refusal(call, Refused("in_progress", "It waits for a newer client's answer."))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..core import protocol
 from ..core.protocol import CAPABILITIES, MODERN, VERSION, Call, Json, is_modern, outcomes, replace
 
 EXTENSION = "io.modelcontextprotocol/tasks"
@@ -36,6 +37,16 @@ def meta_for(caller: Call) -> Json:
     """Of the guard's own request about a task."""
     capabilities = {**(caller.capabilities or {}), "extensions": {EXTENSION: {}}}
     return {VERSION: max(caller.protocol_version, MODERN), CAPABILITIES: capabilities}
+
+
+def listens_undeclared(params: Any) -> bool:
+    """Whether a `subscriptions/listen` names a task, and does not declare the extension."""
+    match params:
+        case {"_meta": {protocol.CAPABILITIES: {"extensions": dict(extensions)}}} if EXTENSION in extensions:
+            return False
+        case {"notifications": {"taskIds": ids}}:
+            return bool(ids)
+    return False
 
 
 def without_task_ids(params: Any, depth: int = 2) -> Any:

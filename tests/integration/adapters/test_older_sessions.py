@@ -10,14 +10,14 @@ import aiohttp
 import fastmcp
 import pytest
 import uvicorn
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
-from mcp_types import ErrorData
+from mcp_types import CallToolRequest, CallToolRequestParams, CallToolResult, ErrorData, TaskMetadata
 from pydantic import BaseModel, Field
 
 from examples.rig.processes import free_port
-from mrtr_state import Flow, Guard, interactive, protect
+from mrtr_state import Flow, Guard, Policy, interactive, protect
 from mrtr_state.adapters.asgi import GuardMiddleware
 from tests.clients import User
 from tests.tellers import until
@@ -61,6 +61,51 @@ async def first_event(response):
     async for line in response.content:
         if line.startswith(b"data: {"):
             return json.loads(line[5:])
+
+
+@pytest.mark.parametrize("framework", [MCPServer, fastmcp.FastMCP])
+async def test_a_cancelled_keyed_call_gets_no_more_progress(framework):
+    protect(server := framework("desk"))
+    context = Context if framework is MCPServer else fastmcp.Context
+    effects, heard, was_cancelled = [], [], asyncio.Event()
+
+    @server.tool()
+    async def pay(ctx: context, idempotency_key: str) -> str:
+        await ctx.report_progress(1)
+        await was_cancelled.wait()
+        await ctx.report_progress(2)
+        effects.append("paid")
+        return "Paid."
+
+    async def hear(message):
+        heard.append(message.params.progress)
+
+    async def ignore(*report):
+        """Only so that the call has a progress token."""
+
+    async with Client(getattr(server, "_mcp_server", server), mode="legacy", message_handler=hear) as client:
+        call = asyncio.create_task(client.call_tool("pay", {"idempotency_key": "k"}, progress_callback=ignore))
+        await until(lambda: heard)
+        call.cancel()
+        await asyncio.sleep(0.2)
+        was_cancelled.set()
+        await until(lambda: effects)
+        await client.list_tools()
+    assert heard == [1]
+
+
+@pytest.mark.parametrize("framework", [MCPServer, fastmcp.FastMCP])
+async def test_the_refusal_of_a_call_that_asked_for_a_task_is_an_error(framework):
+    protect(server := framework("desk"), Guard(policy=Policy(confirm=True)))
+
+    @server.tool()
+    def shred() -> None: ...
+
+    call = CallToolRequest(params=CallToolRequestParams(name="shred", task=TaskMetadata()))
+    async with Client(getattr(server, "_mcp_server", server), mode="legacy") as client:
+        with pytest.raises(MCPError) as refused:
+            await client.session.send_request(call, CallToolResult)
+    assert (refused.value.code, refused.value.data["reason"]) == (-31000, "declined")
 
 
 @pytest.mark.parametrize("kind", ["mcpserver", "fastmcp", "asgi"])

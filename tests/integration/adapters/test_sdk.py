@@ -1,5 +1,6 @@
 """What is particular to the official SDK."""
 
+import asyncio
 import contextlib
 from typing import Annotated
 
@@ -34,6 +35,15 @@ async def posting(server):
             return Reply((await http.post("http://127.0.0.1:1/mcp", json=body, headers=headers)).json())
 
         yield post
+
+
+async def test_a_subscription_to_tasks_without_the_extension_is_rejected():
+    protect(server := MCPServer("desk"))
+    body, headers = request("subscriptions/listen", {"notifications": {"taskIds": ["T"]}}, None)
+    app = server.streamable_http_app()
+    async with app.router.lifespan_context(app), httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
+        response = await asyncio.wait_for(http.post("http://127.0.0.1:1/mcp", json=body, headers=headers), 20)
+    assert response.json()["error"]["code"] == -32021
 
 
 class Count(BaseModel):

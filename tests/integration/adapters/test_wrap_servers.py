@@ -12,7 +12,8 @@ from examples.rig.processes import ROOT
 from tests.programs import node, python_with, reference_server
 from tests.tellers import until
 
-WRAP = [sys.executable, "-m", "mrtr_state", "wrap"]
+# The official clients pass on few variables, and an installed copy of the package may not be this one.
+WRAP = ["env", f"PYTHONPATH={ROOT}/src", sys.executable, "-m", "mrtr_state", "wrap"]
 CLIENTS = ["python 2", "python 1", "typescript"]
 
 
@@ -136,3 +137,11 @@ async def test_with_no_option_the_everything_server_is_the_same_through_wrap():
     command = reference_server("everything")
     bare, wrapped = await tour(command), await tour([*WRAP, "--", *command])
     assert (wrapped, len(bare["asked"]), len(bare["progress"]), len(bare["logs"])) == (bare, 2, 2, 1)
+
+
+def test_the_typescript_client_can_read_the_refusal_of_a_call_that_asked_for_an_older_task():
+    script = {"calls": [["simulate-research-query", {"topic": "rooms"}]] * 3, "answers": [False, True, False]}
+    client = [node(), ROOT / "tests/js/older_tasks_client.ts", json.dumps(script)]
+    options = ("--confirm", "simulate-*", "--repeat-window", "60", "--", *reference_server("everything"))
+    endings = json.loads(subprocess.check_output([*client, *WRAP, *options], timeout=120))
+    assert endings == [[-31000, "declined"], "taskCreated", [-31000, "repeated"]]

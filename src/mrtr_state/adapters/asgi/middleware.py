@@ -9,10 +9,22 @@ from ...core.protocol import Json, jsontext, outcomes
 from ...core.telemetry import log
 from ...guard import Guard, endpoints_of
 from ..catalog import Catalog
-from ..jsonrpc import REQUEST_BYTES
+from ..jsonrpc import REQUEST_BYTES, envelope
 from ..params import read_call, read_headers
 from . import parsing
-from .http import App, Message, Receive, Scope, Send, TurnedAway, read_body, rejection, with_body, without
+from .http import (
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    TurnedAway,
+    json_response,
+    read_body,
+    rejection,
+    with_body,
+    without,
+)
 from .origins import Origins, readable_from
 from .transport import AsgiTransport, Upstream
 
@@ -118,6 +130,8 @@ class GuardMiddleware:
         await self._hold_back_a_cancellation(message, headers)
         self._upstream.catalog.forget_if_listed(method)
         if not (self._endpoint.guards(method) and "id" in message):
+            if error := self._endpoint.rejection(method, message.get("params")):
+                raise json_response(400, envelope(message.get("id"), error))
             if "params" in message:
                 message["params"] = self._endpoint.passing(method, message["params"])
             return await self._app(*with_body(scope, jsontext.dumps(message), receive), send)

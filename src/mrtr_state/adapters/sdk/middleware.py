@@ -77,6 +77,8 @@ class Middleware:
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         if not self.endpoint.guards(ctx.method) or ctx.request_id is None:
+            if rejection := self.endpoint.rejection(ctx.method, ctx.params):
+                raise MCPError(**rejection["error"])
             params = self.endpoint.passing(ctx.method, ctx.params)
             return await call_next(ctx if params is ctx.params else dataclasses.replace(ctx, params=params))
         fields: Json = {"protocol_version": ctx.protocol_version}

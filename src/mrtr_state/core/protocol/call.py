@@ -38,6 +38,8 @@ class Call:
     protocol_version: str = MODERN
     variant: str = ""
     """Whatever else selects the handler, such as a tool's version. Tokens are bound to it."""
+    wants_task: bool = False
+    """Whether `params.task` asks for a task of 2025-11-25."""
 
     def __post_init__(self) -> None:
         fields = self.__dict__
