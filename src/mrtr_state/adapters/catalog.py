@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from ..core.ledger.background import Background
 from ..core.protocol import Call, Json, NotRun, Refused, outcomes
-from .params import listed
+from .params import pages
 
 Request = Callable[[str, Json], Awaitable[Json]]
 """Sends the guard's own request, by its method and params, and returns the reply."""
@@ -22,23 +23,35 @@ def own_meta(call: Call) -> Json:
     return {name: value for name, value in call.meta.items() if name.startswith("io.modelcontextprotocol/")}
 
 
+class _Listing(NamedTuple):
+    by_name: dict[str, Json]
+    may_go_on: bool
+    """It stopped at an empty cursor. Many servers mean the end by that, but the specification allows a next page."""
+
+
+class _View(NamedTuple):
+    viewer: bytes
+    past_an_empty_cursor: bool = False
+
+
 class Catalog:
     def __init__(self, background: Background) -> None:
         self.background = background
-        self._listings: dict[bytes, tuple[float, asyncio.Task[Json]]] = {}
+        self._listings: dict[_View, tuple[float, asyncio.Task[_Listing]]] = {}
 
-    async def tools(self, viewer: bytes, request: Request) -> Json:
-        """By name. `viewer` stands for whatever may change the list."""
-        began, listing = self._listings.get(viewer, (0, None))
-        if listing and (not listing.done() or _now() - began < _FRESH):
-            with contextlib.suppress(NotRun):  # It may be meant for the other request's credentials.
-                return listing.result() if listing.done() else await asyncio.shield(listing)
-        return await asyncio.shield(self._start(viewer, request))
+    async def tool(self, name: str, viewer: bytes, request: Request) -> Json | None:
+        """`viewer` stands for whatever may change the list."""
+        tools = await self._tools(_View(viewer), request)
+        if name not in tools.by_name and tools.may_go_on:
+            tools = await self._tools(_View(viewer, past_an_empty_cursor=True), request)
+        return tools.by_name.get(name)
 
     async def names(self, viewer: bytes, request: Request) -> set[str] | None:
         """Of tools and prompts, if they can be had."""
         with contextlib.suppress(NotRun, *FAILURES):
-            return {*await self.tools(viewer, request), *await _by_name("prompts", request)}
+            tools = await self._tools(_View(viewer), request)
+            prompts = await _list("prompts", request, past_an_empty_cursor=False)
+            return {*tools.by_name, *prompts.by_name}
         return None
 
     def forget(self) -> None:
@@ -49,17 +62,24 @@ class Catalog:
         if method == "tools/list":
             self.forget()
 
-    def _start(self, viewer: bytes, request: Request) -> asyncio.Task[Json]:
-        async def fetch() -> Json:
+    async def _tools(self, view: _View, request: Request) -> _Listing:
+        began, listing = self._listings.get(view, (0, None))
+        if listing and (not listing.done() or _now() - began < _FRESH):
+            with contextlib.suppress(NotRun):  # It may be meant for the other request's credentials.
+                return listing.result() if listing.done() else await asyncio.shield(listing)
+        return await asyncio.shield(self._start(view, request))
+
+    def _start(self, view: _View, request: Request) -> asyncio.Task[_Listing]:
+        async def fetch() -> _Listing:
             try:
-                return await _by_name("tools", request)
+                return await _list("tools", request, past_an_empty_cursor=view.past_an_empty_cursor)
             except BaseException:
-                self._listings.pop(viewer, None)
+                self._listings.pop(view, None)
                 raise
 
-        self._listings.pop(viewer, None)
-        self._listings[viewer] = (_now(), listing := self.background.start(fetch()))
-        while (oldest := next(iter(self._listings))) != viewer and (
+        self._listings.pop(view, None)
+        self._listings[view] = (_now(), listing := self.background.start(fetch()))
+        while (oldest := next(iter(self._listings))) != view and (
             len(self._listings) > _ENTRIES or _now() - self._listings[oldest][0] > _FRESH
         ):
             del self._listings[oldest]
@@ -70,10 +90,15 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def _by_name(kind: str, request: Request) -> Json:
-    async def page(method: str, params: Json) -> Json:
+async def _list(kind: str, request: Request, *, past_an_empty_cursor: bool) -> _Listing:
+    async def fetch(method: str, params: Json) -> Json:
         async with asyncio.timeout(_PATIENCE):
             reply = await request(method, params)
         return {} if reply.get("error", {}).get("code") == outcomes.METHOD_NOT_FOUND else dict(reply["result"])
 
-    return {each["name"]: each async for each in listed(kind, page)}
+    by_name: dict[str, Json] = {}
+    async for page in pages(kind, fetch):
+        by_name |= {each["name"]: each for each in page.get(kind) or ()}
+        if page.get("nextCursor") == "" and not past_an_empty_cursor:
+            return _Listing(by_name, may_go_on=True)
+    return _Listing(by_name, may_go_on=False)

@@ -42,12 +42,29 @@ def reply_in(message: Json) -> Json:
     return {}
 
 
+def is_response(message: Json) -> bool:
+    """Well-formed or not. A log line in JSON may have an id too, and is none."""
+    if "method" in message or "id" not in message:
+        return False
+    return any(name in message for name in ("jsonrpc", "result", "error"))
+
+
+def id_text(id: object) -> str:
+    """To compare ids by. Some peers give 7 back as 7.0, or as "7"."""
+    return str(int(id) if isinstance(id, float) and id.is_integer() else id)
+
+
+def read_loosely(data: bytes) -> object:
+    """`None` unless it is JSON. A byte order mark is skipped, and a byte that is not UTF-8 becomes U+FFFD."""
+    try:
+        return jsontext.loads(data.decode("utf-8-sig", "replace").encode())
+    except (ValueError, RecursionError):
+        return None
+
+
 def from_server(data: bytes) -> Json:
     """Empty unless it is a JSON object."""
-    try:
-        message = jsontext.loads(data)
-    except (ValueError, RecursionError):
-        return {}
+    message = read_loosely(data)
     return message if isinstance(message, dict) else {}
 
 
@@ -85,7 +102,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse
 def parse(body: bytes) -> Json:
     """One JSON-RPC message that has only one reading. Raises `Malformed` otherwise."""
     try:
-        message = _decode(body.decode())
+        message = _decode(body.decode("utf-8-sig"))
         _check_values(message, _DEPTH)
     except (ValueError, RecursionError):
         text = (

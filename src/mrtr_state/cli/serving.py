@@ -50,11 +50,11 @@ def proxy(options: argparse.Namespace) -> None:
 def wrap(options: argparse.Namespace) -> None:
     if os.name != "posix":
         raise ValueError("wrap runs on Linux and macOS. On Windows, use WSL.")
-    from ..adapters.stdio import process
+    from ..adapters.stdio import logs, process
 
     if not (options.command and options.command[0].strip()):
         raise ValueError("Name the server after two dashes: mrtr-state wrap [OPTIONS] -- COMMAND [ARGUMENT ...]")
-    stdout = process.take_stdout()
+    stdout = logs.take_stdout()
     guard = _guard(options)
     if options.guard is None and options.audience is None and endpoints_of(guard).config.shared:
         raise ValueError("A shared store needs --audience NAME, a name for this server alone.")

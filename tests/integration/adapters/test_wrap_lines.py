@@ -1,7 +1,6 @@
 """A real `wrap` process between a host with no manners and a server with none."""
 
 import asyncio
-import contextlib
 import json
 import os
 import signal
@@ -11,69 +10,10 @@ import sys
 import psutil
 import pytest
 
-from examples.rig.processes import ROOT
 from examples.rig.wire import Reply, accept
 from tests.desk import KEY
+from tests.integration.adapters.host import WRAP, gone, shredder
 from tests.tellers import until
-
-WRAP = [sys.executable, "-m", "mrtr_state", "wrap"]
-
-
-class Host:
-    def __init__(self, process, folder):
-        self.process, self._folder = process, folder
-
-    def send(self, **message):
-        self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-
-    def call(self, id, name="shred", **arguments):
-        self.send(id=id, method="tools/call", params={"name": name, "arguments": arguments})
-
-    async def next(self):
-        return Reply(json.loads(await self.process.stdout.readline()))
-
-    @property
-    def effects(self):
-        return (self._folder / "effects").read_text().split()
-
-    @property
-    def log(self):
-        return (self._folder / "log").read_text()
-
-
-def shredder(folder, *arguments):
-    (folder / "effects").touch()
-    return [sys.executable, str(ROOT / "tests/servers/shredder.py"), str(folder / "effects"), *arguments]
-
-
-@pytest.fixture
-async def start(tmp_path):
-    processes = []
-
-    async def start(*options, command=None, env={}, capabilities={"elicitation": {}}):  # noqa: B006
-        with open(tmp_path / "log", "w") as log:
-            pipes = {"stdin": -1, "stdout": -1, "stderr": log, "env": os.environ | env, "cwd": tmp_path}
-            process = await asyncio.create_subprocess_exec(
-                *WRAP, *options, "--", *command or shredder(tmp_path), **pipes
-            )
-        processes.append(process)
-        host = Host(process, tmp_path)
-        host.send(id=0, method="initialize", params={"capabilities": capabilities})
-        await host.next()
-        host.family = psutil.Process(process.pid).children(recursive=True)
-        return host
-
-    yield start
-    for process in processes:
-        process.stdin.close()
-        await process.wait()
-    assert "Traceback" not in (tmp_path / "log").read_text()
-
-
-def gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 async def test_a_slow_call_holds_up_no_other(start):
@@ -109,7 +49,6 @@ async def test_only_protocol_reaches_the_host(start):
         (b"[]", None, -32600),
         (b'{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"a","name":"shred"}}', 7, -32700),
         (b'{"jsonrpc":"2.0","id":7,"method":"Tools/Call","params":{"name":"shred"}}', 7, -32600),
-        (b'{"jsonrpc":"2.0","method":"tools/call","params":{"name":"shred"}}', None, -32600),
         (b'{"jsonrpc":"2.0","id":7,"method":"tools/call","params":[]}', 7, -32602),
         (b'{"method":"tools/call","params":{"name":"shred","x":"HUGE"},"jsonrpc":"2.0","id":"a"}', "a", -32600),
     ],
@@ -149,11 +88,11 @@ async def test_a_server_that_dies_in_mid_call(start):
     assert await host.process.wait() == 7
 
 
-@pytest.mark.parametrize("end", ["input", signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGINT])
 async def test_no_process_is_left_behind_though_a_launcher_hides_a_stubborn_server(start, tmp_path, end):
     host = await start(command=["sh", "-c", '"$@"; true', "sh", *shredder(tmp_path, "stubborn")])
     assert {os.getpgid(each.pid) for each in host.family} == {os.getpgid(host.process.pid)}
-    host.process.stdin.close() if end == "input" else host.process.send_signal(end)
+    host.process.send_signal(end)
     assert (await host.process.wait(), len(host.family)) == (0, 2)
     await until(lambda: all(map(gone, host.family)))
 

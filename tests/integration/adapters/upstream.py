@@ -28,6 +28,7 @@ async def stream(incoming):
 class Upstream:
     def __init__(self):
         self.requests, self.calls, self.script, self.listings = [], [], [], []
+        self.listing = {"tools": []}
 
     async def start(self, port):
         app = web.Application(client_max_size=1 << 26)
@@ -44,7 +45,7 @@ class Upstream:
         self.requests.append(incoming)
         body = json.loads(incoming[RAW] or "{}")
         if body.get("method") == "tools/list":
-            return self.listings.pop(0) if self.listings else reply(body, {"result": {"tools": []}})
+            return self.listings.pop(0) if self.listings else reply(body, {"result": self.listing})
         self.calls.append(incoming)
         if self.script:
             return await self.script.pop(0)(incoming, body)

@@ -9,7 +9,7 @@ from ...core.handler import current_leg
 from ...core.ledger.background import Background
 from ...core.protocol import Json, NotRun, Refused, jsontext, outcomes
 from ...core.telemetry import log
-from ..jsonrpc import RESPONSE_BYTES, envelope, from_server, reply_in
+from ..jsonrpc import RESPONSE_BYTES, envelope, from_server, id_text, reply_in
 from ..params import read_headers
 from .events import PING, Broken, EventReader, event
 from .http import App, Headers, Message, Receive, Scope, TurnedAway, media_type, with_body, without
@@ -129,12 +129,12 @@ class Exchange:
                 return self._settle(reply)
             if "method" in message and "id" in message:
                 self._questions.append(message["id"])
-                if self._cancelled:
-                    await self.cancel_questions()
-                    continue
+            if self._cancelled:  # Its client wants to hear no more of it.
+                await self.cancel_questions()
+                continue
             # Anything else that looks like a reply could hold unsealed state, and is dropped.
             if self._relay and (data is None or ("method" in message and "result" not in message)):
-                await self._relay(self.headers, PING if data is None else event(data))
+                await self._relay(self.headers, PING if data is None else event(jsontext.dumps(message)))
 
     def _read_body(self) -> Json | Exception:
         reply = self._reply_in(from_server(bytes(self._body)))
@@ -147,4 +147,4 @@ class Exchange:
         return reply if reply and self.status < 500 else Broken(f"it answered HTTP {self.status} without one")
 
     def _reply_in(self, message: Json) -> Json:
-        return reply_in(message) if message.get("id") == self._id else {}
+        return reply_in(message) if id_text(message.get("id")) == id_text(self._id) else {}

@@ -22,6 +22,8 @@ from .exchange import Exchange
 from .http import App, Receive, Scope, Send, TurnedAway, rejection
 from .responder import Responder
 
+_OWN_IDS = range(1 << 30, 1 << 31)  # Some servers take only integers of 32 bits. A client counts from the other end.
+
 
 @dataclass(repr=False)
 class Upstream:
@@ -72,7 +74,7 @@ class AsgiTransport(Transport):
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         """Raises a `TurnedAway` if the listing fails: without it, answers would escape the tool's rules."""
         try:
-            return (await self._upstream.catalog.tools(_viewer(call), self.request)).get(call.name)
+            return await self._upstream.catalog.tool(call.name, _viewer(call), self.request)
         except FAILURES as error:
             log.error("The upstream's tools/list failed with %s.", type(error).__name__)
             text = "The server behind the guard did not list its tools. Nothing ran: send the same request again."
@@ -88,7 +90,7 @@ class AsgiTransport(Transport):
         if id := params.get("taskId"):
             headers.append((b"mcp-name", _as_header(id)))
         params = {**params, "_meta": own_meta(self._call) | params.get("_meta", {})}
-        message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": params}
+        message = {"jsonrpc": "2.0", "id": secrets.choice(_OWN_IDS), "method": method, "params": params}
         exchange = Exchange(self._upstream.app, self._upstream.background, None)
         try:
             return await exchange.request({**self._scope, "headers": headers}, message)

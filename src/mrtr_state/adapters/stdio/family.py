@@ -2,10 +2,23 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import select
 import signal
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def bound_to_this_process() -> Callable[[], object] | None:
+    """For a child to run before its program. A host's SIGKILL is meant for the server, and cannot be passed on."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 class Family:

@@ -1,16 +1,19 @@
-"""Lines from a stream of bytes, within a limit."""
+"""Lines from a stream of bytes, within a limit, and what can be made out of one that is of no use."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...core.protocol import jsontext
+from ...core.protocol import Json, jsontext
+from ..jsonrpc import read_loosely
 
 _EDGE = 256
-_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,18})|"[ !#-\[\]-~]{0,128}")\s*'
-_FIRST = re.compile(rb'\s*\{\s*(?:"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*,\s*)*' + _ID + rb"[,}]")
-_LAST = re.compile(rb",\s*" + _ID + rb'(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*\Z')
+_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,18})|"[ !#-\[\]-~]{0,128}")(?:\.0)?\s*'
+_OTHER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*'
+_FIRST = re.compile(rb"[^{]*\{\s*(?:" + _OTHER + rb",\s*)*" + _ID + rb"[,}]")
+_LAST = re.compile(rb",\s*" + _ID + rb"(?:,\s*" + _OTHER + rb")*\}\s*\Z")
 _KIND = re.compile(rb'"(method|params|result|error)"\s*:')
+_ANY_NUMBERED = re.compile(rb'"id"\s*:\s*"?(\d+)')
 
 
 class Unread(NamedTuple):
@@ -30,7 +33,39 @@ class Unread(NamedTuple):
 
     @property
     def is_response(self) -> bool:
-        return bool((kind := _KIND.search(self.head)) and kind[1] in (b"result", b"error"))
+        return _begins_as_a_response(self.head)
+
+    @property
+    def outline(self) -> Json:
+        outline: Json = {} if self.id is None else {"id": self.id}
+        if self.is_response:
+            return outline | {"result": None}
+        return outline | {"method": None} if _KIND.search(self.head) else outline
+
+
+def outlines(line: bytes | Unread) -> list[Json]:
+    """Each message of the line, far enough to tell its kind and its id. It is empty if neither can be told."""
+    if isinstance(line, Unread):
+        return [line.outline]
+    match read_loosely(line):
+        case dict(message):
+            return [message]
+        case [dict(), *_] as batch:
+            return [each for each in batch if isinstance(each, dict)]
+    return [Unread.of(line).outline]
+
+
+def ids_of_replies(stray: bytes) -> list[str]:
+    """A line that is no message may hold a reply, as after a `print` without a line end. A logged request is none."""
+    has_a_message_without_method = stray.count(b'"jsonrpc"') > stray.count(b'"method"')
+    if has_a_message_without_method or _begins_as_a_response(stray):
+        return [id.decode() for id in _ANY_NUMBERED.findall(stray)]
+    return []
+
+
+def _begins_as_a_response(text: bytes) -> bool:
+    kind = _KIND.search(text)
+    return kind is not None and kind[1] in (b"result", b"error")
 
 
 class LineReader:

@@ -12,19 +12,12 @@ from collections.abc import Awaitable, Sequence
 from ...endpoint import Endpoint
 from ...guard import Guard, endpoints_of
 from ..jsonrpc import REQUEST_BYTES, RESPONSE_BYTES
-from .family import Family
+from .family import Family, bound_to_this_process
 from .peer import Peer
 from .relay import Relay
 
 _SECRETS = ("MRTR_STATE_KEYS", "MRTR_STATE_STORE")
 _PATIENCE = 1.0  # seconds for each stage of a shutdown. Hosts wait about two before they send a signal.
-
-
-def take_stdout() -> int:
-    """From here on, whatever prints goes to stderr. Returns the descriptor that leads to the host."""
-    protocol = os.dup(1)
-    os.dup2(2, 1)
-    return protocol
 
 
 def wrap(command: Sequence[str], guard: Guard, stdout: int) -> int:
@@ -33,7 +26,9 @@ def wrap(command: Sequence[str], guard: Guard, stdout: int) -> int:
     env = {name: value for name, value in os.environ.items() if name not in _SECRETS}
     (server_in, to_server), (from_server, server_out) = os.pipe(), os.pipe()
     try:
-        process = subprocess.Popen(command, stdin=server_in, stdout=server_out, env=env)
+        process = subprocess.Popen(
+            command, stdin=server_in, stdout=server_out, env=env, preexec_fn=bound_to_this_process()
+        )
     except OSError as error:
         fix = "Give each word of the command as an argument of its own." if " " in command[0] else "Give its full path."
         raise ValueError(f"{command[0]!r} cannot be started: {error.strerror}. {fix}") from None
@@ -58,17 +53,16 @@ async def _run(
     family = Family(process.pid)
     # Early, since a launcher that dies takes the trail to its children with it.
     meeting = asyncio.create_task(family.meet_after(relay.server_spoke))
-    await _first(None, host.ended.wait(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
+    await _first(
+        None, _pass_on_the_end_of_input(relay, family), asyncio.shield(exited), signalled.wait(), host.hung_up()
+    )
 
     died = exited.done() or server.ended.is_set()
     meeting.cancel()
     family.meet()
     host.end()
-    if not died:
-        await _first(_PATIENCE, _calls_over(relay), signalled.wait())
-        if relay.has_claims:
-            await _first(None, guard.aclose(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
-        await _first(_PATIENCE, server.flushed.wait(), signalled.wait())
+    if relay.has_claims and not died:
+        await _first(None, guard.aclose(), server.ended.wait(), signalled.wait(), asyncio.shield(exited))
     server.close_output()
     for number in (signal.SIGTERM, signal.SIGKILL):
         patience = _PATIENCE / 2 if signalled.is_set() else _PATIENCE  # The host's own SIGKILL is near.
@@ -76,12 +70,38 @@ async def _run(
         await _first(patience, asyncio.gather(asyncio.shield(exited), server.ended.wait(), *others))
         process.send_signal(number)
         family.send_signal(number)
+
+    server.read_the_rest()
+    await _first(None, _delivered(relay), _soon_after(signalled))
     server.end()
     await _first(5, _calls_over(relay))
     await _first(5, guard.aclose())
-    await _first(5, host.flushed.wait())
     status = await exited
     return status if status >= 0 else 128 - status if died else 0
+
+
+async def _pass_on_the_end_of_input(relay: Relay, family: Family) -> None:
+    """Returns only if the server's output ends first."""
+    await _first(None, relay.host.ended.wait(), relay.server.ended.wait())
+    if not relay.host.ended.is_set():
+        return
+    while relay.owes_the_server or relay.has_claims:  # Many servers drop their calls at the end of input.
+        await asyncio.sleep(0.02)
+    await relay.server.flushed.wait()
+    family.meet()
+    relay.server.close_output()
+    await asyncio.Future()  # How long the server may take now is for the host to say.
+
+
+async def _delivered(relay: Relay) -> None:
+    await relay.server.ended.wait()
+    await _calls_over(relay)
+    await relay.host.flushed.wait()
+
+
+async def _soon_after(event: asyncio.Event) -> None:
+    await event.wait()
+    await asyncio.sleep(_PATIENCE / 2)
 
 
 async def _first(seconds: float | None, *events: Awaitable[object]) -> None:

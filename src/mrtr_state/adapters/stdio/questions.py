@@ -26,6 +26,7 @@ class ForwardedCall:
     """A call that the server has."""
 
     id: object
+    progress_token: object
     since: int
     claimed: bool
     wanted: bool
@@ -42,9 +43,13 @@ class Questions:
         self._moments = itertools.count()
         self.calls: set[ForwardedCall] = set()
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
     @contextlib.contextmanager
-    def during_a_call(self, id: object, *, claimed: bool, wanted: bool) -> Iterator[None]:
-        self.calls.add(call := ForwardedCall(id, next(self._moments), claimed, wanted))
+    def during_a_call(self, id: object, progress_token: object, *, claimed: bool, wanted: bool) -> Iterator[None]:
+        self.calls.add(call := ForwardedCall(id, progress_token, next(self._moments), claimed, wanted))
         try:
             yield
         finally:
@@ -99,7 +104,7 @@ class Questions:
 
         async def ask(asking: Asking) -> Json | None:
             nonlocal meta
-            if (reply := await self._host.request(asking.shown[""])) is None:
+            if (reply := await self._host.reply_to(asking.shown[""])) is None:
                 return None
             if "error" in reply:
                 raise _Failed(reply)

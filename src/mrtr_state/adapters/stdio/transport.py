@@ -31,7 +31,8 @@ class StdioTransport(Transport):
             reply = await self._exchange(message)
             self._catalog.forget_if_listed(call.method)
             return reply
-        with self._questions.during_a_call(message["id"], claimed=bool(leg.claim), wanted=self.is_wanted()):
+        id, progress_token = message["id"], call.meta.get("progressToken")
+        with self._questions.during_a_call(id, progress_token, claimed=bool(leg.claim), wanted=self.is_wanted()):
             return await self._exchange(message)
 
     async def list_names(self, report: Callable[[Collection[str] | None], None]) -> None:
@@ -44,7 +45,7 @@ class StdioTransport(Transport):
 
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         try:
-            return (await self._catalog.tools(b"", self.request)).get(call.name)
+            return await self._catalog.tool(call.name, b"", self.request)
         except FAILURES as error:
             log.error("The server's tools/list failed with %s.", type(error).__name__)
             return None
@@ -55,7 +56,7 @@ class StdioTransport(Transport):
 
     async def _exchange(self, message: Json) -> Json:
         try:
-            reply = await self._server.request(message)
+            reply = await self._server.reply_to(message)
         except BrokenPipeError:
             raise NotRun from None
         if not reply:
@@ -65,7 +66,7 @@ class StdioTransport(Transport):
 
     async def _send(self, request: Json) -> object:
         try:
-            reply = await self._host.request(request)
+            reply = await self._host.reply_to(request)
         except BrokenPipeError:
             return None
         if reply and reply.get("error", {}).get("code") == outcomes.METHOD_NOT_FOUND:
