@@ -68,3 +68,10 @@ async def test_the_cancellation_of_a_passing_request_names_it_as_the_server_know
     known_as = (await host.next())["params"]["id"]
     host.send(method="notifications/cancelled", params={"requestId": "slow", "reason": "bored"})
     assert (await host.next())["params"] == {"requestId": known_as, "reason": "bored"}
+
+
+@pytest.mark.parametrize("id", [1, "one"])
+async def test_a_server_gets_ids_of_the_hosts_type(start, tmp_path, id):
+    host = await start(command=oddity(tmp_path))
+    host.send(id=id, method="ping")
+    assert type((await host.next()).result["id"]) is type(id)

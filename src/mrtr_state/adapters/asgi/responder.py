@@ -13,11 +13,11 @@ _PATIENCE = 10  # seconds. A client that stops reading must not stop a claimed l
 class Responder:
     def __init__(self, send: Send, id: object) -> None:
         self._send, self._id = send, id
-        self._streaming = self._gone = self.claimed = False
+        self.is_streaming = self._gone = self.claimed = False
 
     async def relay(self, headers: Headers, data: bytes) -> None:
-        if not self._streaming:
-            self._streaming = True
+        if not self.is_streaming:
+            self.is_streaming = True
             headers = without(headers, (b"content-length", b"transfer-encoding"))
             await self._try({"type": "http.response.start", "status": 200, "headers": headers})
         await self._try({"type": "http.response.body", "body": data, "more_body": True})
@@ -25,7 +25,7 @@ class Responder:
     async def finish(self, reply: Json, status: int, headers: Headers) -> None:
         """`status` and `headers` are the app's, if it was reached."""
         body = envelope(self._id, reply)
-        if self._streaming:
+        if self.is_streaming:
             self.claimed = False  # The leg is over, so a slow reader holds up nothing.
             await self._try({"type": "http.response.body", "body": event(body)})
             return

@@ -1,8 +1,9 @@
 """The app behind the middleware, during one request. The guard's own requests go with the caller's credentials."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,18 +11,21 @@ import pybase64
 
 from ...core.handler import running_leg
 from ...core.ledger.background import Background
-from ...core.protocol import Call, Json, outcomes
+from ...core.protocol import Call, Json, jsontext, outcomes
 from ...core.telemetry import log
 from ...core.tokens import digest
 from ...core.transport import Transport
 from ...endpoint import Endpoint
 from ..catalog import FAILURES, Catalog, own_meta
+from ..hang_ups import listening
 from ..jsonrpc import envelope, from_server, reply_in
 from ..params import rewritten
+from .events import event
 from .exchange import Exchange
 from .http import App, Receive, Scope, Send, TurnedAway, rejection
 from .responder import Responder
 
+_EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _OWN_IDS = range(1 << 30, 1 << 31)  # Some servers take only integers of 32 bits. A client counts from the other end.
 
 
@@ -34,6 +38,8 @@ class Upstream:
     catalog: Catalog
     claimed: dict[tuple[str | None, object], Exchange] = field(default_factory=dict)
     """The calls that must go on if their client leaves, by session and request id."""
+    waiting: dict[tuple[str, object], "AsgiTransport"] = field(default_factory=dict)
+    """In the same way, those that the app has not heard of yet."""
 
 
 class AsgiTransport(Transport):
@@ -44,6 +50,7 @@ class AsgiTransport(Transport):
         self._message, self._id, self._call = message, message["id"], call
         self._responder = Responder(send, self._id)
         self._exchange = Exchange(upstream.app, upstream.background, self._responder.relay)
+        self._has_hung_up = False
 
     async def respond(self, endpoint: Endpoint) -> None:
         try:
@@ -51,6 +58,13 @@ class AsgiTransport(Transport):
         except asyncio.CancelledError:
             self._responder.close()
             raise
+        except TurnedAway as away:
+            if not self._responder.is_streaming:
+                raise
+            turned_away = outcomes.error(
+                outcomes.INTERNAL_ERROR, f"The server answered HTTP {away.status}. Nothing ran."
+            )
+            reply = reply_in(from_server(away.body)) or turned_away
         await self._responder.finish(reply, self._exchange.status, self._exchange.headers)
 
     async def forward(self, call: Call) -> Json:
@@ -79,6 +93,29 @@ class AsgiTransport(Transport):
             log.error("The upstream's tools/list failed with %s.", type(error).__name__)
             text = "The server behind the guard did not list its tools. Nothing ran: send the same request again."
             raise rejection(502, text, outcomes.INTERNAL_ERROR, self._id) from None
+
+    async def notify(self, method: str, params: Json) -> None:
+        if "text/event-stream" in self._call.headers.get("accept", ""):
+            message = jsontext.dumps({"jsonrpc": "2.0", "method": method, "params": params})
+            await self._responder.relay(_EVENT_STREAM, event(message))
+
+    @contextlib.contextmanager
+    def watching_for_hang_up(self) -> Iterator[None]:
+        """Without a session, nothing says whose request a cancellation names."""
+        name = (self._call.headers.get("mcp-session-id", ""), self._id)
+        if name[0]:
+            self._upstream.waiting[name] = self
+        try:
+            with listening(self._receive, self.hang_up):
+                yield
+        finally:
+            self._upstream.waiting.pop(name, None)
+
+    def hang_up(self) -> None:
+        self._has_hung_up = True
+
+    def has_hung_up(self) -> bool:
+        return self._has_hung_up
 
     async def list_names(self, report: Callable[[Collection[str] | None], None]) -> None:
         report(await self._upstream.catalog.names(b"names", self.request))

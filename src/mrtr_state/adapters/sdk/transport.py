@@ -10,12 +10,13 @@ import anyio
 from mcp.server.context import CallNext, ServerRequestContext
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import ServerMessageMetadata
-from mcp_types import InputRequiredResult, Request
+from mcp_types import InputRequiredResult, Notification, Request
 from pydantic import BaseModel, RootModel, ValidationError
 
 from ...core.handler import running_leg
 from ...core.protocol import MODERN, Call, CannotAsk, Json, NotRun, outcomes
 from ...core.transport import Transport
+from ..hang_ups import listening
 from ..params import listed, write_params
 from .patterns import with_flags
 from .session import ending_with_the_call
@@ -37,6 +38,7 @@ class Framework(Protocol):
 
 class SdkTransport(Transport):
     call_next: CallNext
+    _has_hung_up = False
 
     def __init__(self, middleware: Framework, ctx: Context) -> None:
         self.middleware, self.ctx = middleware, ctx
@@ -80,6 +82,23 @@ class SdkTransport(Transport):
 
     async def for_call(self, call: Call) -> Transport:
         return (await self.middleware.call_for(self.ctx, call))[1]
+
+    async def notify(self, method: str, params: Json) -> None:
+        notification: Any = Notification[Json, str](method=method, params=params)
+        with contextlib.suppress(Exception):  # The client may be gone.
+            await self.ctx.session.send_notification(notification, self.ctx.request_id)
+
+    def watching_for_hang_up(self) -> contextlib.AbstractContextManager[object]:
+        """Under `json_response` the SDK cancels nothing. On an older session, a connection's end says nothing."""
+        if self.ctx.request is None or self.ctx.protocol_version < MODERN:
+            return contextlib.nullcontext()
+        return listening(self.ctx.request.receive, self._hang_up)
+
+    def has_hung_up(self) -> bool:
+        return self._has_hung_up
+
+    def _hang_up(self) -> None:
+        self._has_hung_up = True
 
     def shield(self) -> anyio.CancelScope:
         return anyio.CancelScope(shield=True)

@@ -20,7 +20,7 @@ def naming(cancellation: Json, id: object) -> Json:
 class Passage:
     def __init__(self, sender: Peer, receiver: Peer) -> None:
         self._sender, self._receiver = sender, receiver
-        self._open: dict[str, object] = {}  # the sender's id of each request, by the text of the new one
+        self._open: dict[str, tuple[object, object]] = {}  # the sender's id and the new one, by the latter's text
 
     def send(self, message: Json) -> None:
         match message:
@@ -37,7 +37,7 @@ class Passage:
         return id_text(new_id) in self._open
 
     def senders_id(self, new_id: object) -> object:
-        return self._open.get(id_text(new_id))
+        return self._open[id_text(new_id)][0] if self.has(new_id) else None
 
     def restore_subscription_id(self, message: Json) -> None:
         """The receiver names a subscription by the id of its request."""
@@ -50,19 +50,19 @@ class Passage:
             new_id, response = self._receiver.request(message)
         except BrokenPipeError:
             return self._sender.respond(message["id"], _UNANSWERED)
-        self._open[id_text(new_id)] = message["id"]
+        self._open[id_text(new_id)] = (message["id"], new_id)
         response.add_done_callback(partial(self._respond, new_id))
 
-    def _respond(self, new_id: int, response: Response) -> None:
+    def _respond(self, new_id: object, response: Response) -> None:
         if self.has(new_id):
-            id = self._open.pop(id_text(new_id))
+            id, _ = self._open.pop(id_text(new_id))
             self._sender.tell({**(response.result() or _UNANSWERED), "id": id})
 
     def _cancel(self, cancellation: Json) -> None:
         """One that names no open request is dropped, or it could hit one of the guard's."""
         params = cancellation.get("params")
         cancelled = params.get("requestId") if isinstance(params, dict) else None
-        for new_id in [new_id for new_id, id in self._open.items() if id == cancelled]:
-            del self._open[new_id]
+        for new_id in [new_id for id, new_id in self._open.values() if id == cancelled]:
+            del self._open[id_text(new_id)]
             self._receiver.resolve(new_id, None)
-            self._receiver.tell(naming(cancellation, int(new_id)))
+            self._receiver.tell(naming(cancellation, new_id))

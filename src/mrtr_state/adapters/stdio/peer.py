@@ -33,6 +33,7 @@ class Peer(asyncio.ReadTransport):
         self._unread = asyncio.StreamReader(_READ_AHEAD // 2)  # It pauses its transport at twice its limit.
         self._unread.set_transport(self)
         self._ids = itertools.count(secrets.choice(_FIRST_IDS))
+        self._id_type: type[int | str] = int  # as the other side writes them, which this one is known to take
         self._waiting: dict[str, Response] = {}
         self._deaf = self._silent = self._closed = False
         self.ended, self.flushed = asyncio.Event(), asyncio.Event()
@@ -55,11 +56,13 @@ class Peer(asyncio.ReadTransport):
     def respond(self, id: object, reply: Json) -> None:
         self.tell({"id": id, **reply})
 
-    def request(self, message: Json) -> tuple[int, Response]:
+    def request(self, message: Json) -> tuple[int | str, Response]:
         """Send it under a new id."""
         if self.ended.is_set() or self._deaf:
             raise BrokenPipeError
-        id = next(self._ids)
+        if "id" in message:
+            self._id_type = str if isinstance(message["id"], str) else int
+        id = self._id_type(next(self._ids))
 
         def over(response: Response) -> None:
             del self._waiting[id_text(id)]

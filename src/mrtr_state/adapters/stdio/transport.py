@@ -54,6 +54,13 @@ class StdioTransport(Transport):
         meta = own_meta(self._call) | params.get("_meta", {})
         return await self._exchange({"method": method, "params": params | ({"_meta": meta} if meta else {})})
 
+    async def notify(self, method: str, params: Json) -> None:
+        if self._host.flushed.is_set():
+            self._host.tell({"method": method, "params": params})
+
+    def has_hung_up(self) -> bool:
+        return self._host.ended.is_set() or not self.is_wanted()
+
     async def _exchange(self, message: Json) -> Json:
         try:
             reply = await self._server.reply_to(message)
