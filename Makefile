@@ -56,7 +56,7 @@ mutate: .venv/mutate
 	@touch $@
 
 .venv/test .venv/bench .venv/fuzz .venv/chart .venv/mutate: .venv/%: .venv/base
-	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,postgres,sql,proxy]' --group $*
+	$(BIN)/pip install -q -e '.[mcp,fastmcp,redis,postgres,sql,proxy,approvals]' --group $*
 	@touch $@
 
 %/node_modules: %/package-lock.json
@@ -74,8 +74,8 @@ mutate: .venv/mutate
 	@touch $@
 
 # FastMCP lifts the SDK and OpenTelemetry above their own floors, so it has an environment to itself.
-.tools/lowest/ready: EXTRAS := mcp,redis,postgres,sql,proxy
-.tools/lowest-fastmcp/ready: EXTRAS := mcp,fastmcp,redis,postgres,sql,proxy
+.tools/lowest/ready: EXTRAS := mcp,redis,postgres,sql,proxy,approvals
+.tools/lowest-fastmcp/ready: EXTRAS := mcp,fastmcp,redis,postgres,sql,proxy,approvals
 .tools/lowest/ready .tools/lowest-fastmcp/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install -q uv

@@ -2,27 +2,37 @@
 
 import contextlib
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core import leg
 from .core.config import Config
 from .core.protocol import ASKING_METHODS, Call, Json, Refused, outcomes, replace
+from .core.replies import in_place_of_a_task
 from .core.request import Extension
 from .core.telemetry import log
 from .core.transport import Transport
 from .gate.extension import Gate
 from .tasks.extension import Tasks
-from .tasks.wire import OLDER_TASK_METHODS, TASK_METHODS, without_task_ids
+from .tasks.wire import OLDER_TASK_METHODS, TASK_METHODS, UNDECLARED, listens_undeclared, without_task_ids
+
+if TYPE_CHECKING:
+    from .approvals.approvals import Page
 
 LISTEN = "subscriptions/listen"
 
 
 class Endpoint:
-    def __init__(self, config: Config, tasks: Tasks | None = None) -> None:
+    def __init__(self, config: Config, tasks: Tasks | None = None, page: "Page | None" = None) -> None:
         self.config, self.tasks = config, tasks
         self._gate = Gate(config)
-        # The gate is innermost, and is always there: a worker whose policy has none must still know its tokens.
-        self._extensions: list[Extension] = [tasks, self._gate] if tasks else [self._gate]
+        # The gate is always there: a worker whose policy has none must still know its tokens.
+        self._extensions: list[Extension] = [self._gate]
+        if page:
+            from .approvals.extension import RequireApproval, SpendApproval
+
+            self._extensions = [RequireApproval(page), self._gate, SpendApproval(page)]
+        if tasks:
+            self._extensions.insert(0, tasks)
         self._wants_names = bool(config.policies or self._gate.patterns)
 
     @property
@@ -37,6 +47,12 @@ class Endpoint:
             return self._gate.may_amend_tools
         return self.guards_tasks and method in (*TASK_METHODS, *OLDER_TASK_METHODS)
 
+    def rejection(self, method: object, params: Any) -> Json | None:
+        """The error for any other request that must not pass. The server cannot judge what `passing` takes out."""
+        if method == LISTEN and self.guards_tasks and listens_undeclared(params):
+            return UNDECLARED
+        return None
+
     def passing(self, method: object, params: Any) -> Any:
         """The params with which any other message may pass."""
         return without_task_ids(params) if method == LISTEN and self.guards_tasks else params
@@ -47,7 +63,8 @@ class Endpoint:
             self._wants_names = False
             await transport.list_names(self.compare_names)
         if call.method in ASKING_METHODS:
-            return await leg.serve(self.config, self._extensions, call, transport)
+            reply = await leg.serve(self.config, self._extensions, call, transport)
+            return in_place_of_a_task(call, reply)
         if call.method == "tools/list":
             return await self._list_tools(call, transport)
         assert self.tasks
@@ -63,9 +80,10 @@ class Endpoint:
         for name in self.config.policies:
             if name not in names:
                 log.error("The policy for %r applies to nothing: no tool or prompt has that name. Correct it.", name)
-        for pattern in self._gate.unmatched(names):
+        for option, pattern in self._gate.unmatched(names):
             known = ", ".join(map(repr, sorted(names)[:50]))
-            log.error("--confirm %r matches no tool, so it protects nothing. The server has: %s.", pattern, known)
+            text = "--%s %r matches no tool, so it protects nothing. The server has: %s."
+            log.error(text, option, pattern, known)
 
     async def _list_tools(self, listing: Call, transport: Transport) -> Json:
         try:

@@ -22,6 +22,9 @@ class Transport:
     has_guarded_worker = False
     """Whether the guard also stands where a task runs, and judges its answers there."""
 
+    raises = False
+    """Whether whoever called the guard always gets the handler's exception, to make a reply of it."""
+
     resumes = False
     """Whether the handler is known to have `resume=True`. `authorize` may find that out."""
 
@@ -46,9 +49,23 @@ class Transport:
         """The view of the call that made a task, during a later request about that task."""
         return self
 
+    async def notify(self, method: str, params: Json) -> None:
+        """Send the client a notification about this request, if there is a way."""
+
+    def watching_for_hang_up(self) -> AbstractContextManager[object]:
+        """Around a long wait, for a transport whose requests are not cancelled when their client leaves."""
+        return nullcontext()
+
+    def has_hung_up(self) -> bool:
+        return False
+
     def shield(self) -> AbstractContextManager[object]:
         """Keeps off a framework that cancels again at every await."""
         return nullcontext()
+
+    def words_of(self, error: Exception) -> str:
+        """As much of a handler's exception as the framework is sure to show a caller."""
+        return ""
 
     def leave(self, reply: Json, cause: Exception | None) -> object:
         """Return or raise whatever takes an `@interactive` handler quietly out through the framework."""
@@ -57,6 +74,8 @@ class Transport:
 
 class FunctionTransport(Transport):
     """For `Guard.handle`, where the server is one function."""
+
+    raises = True
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler

@@ -12,10 +12,11 @@ from typing import Any
 
 import msgspec
 
+from ..core.admission import request_for
 from ..core.audit import Audit
 from ..core.idempotency import record_info
 from ..core.ledger.claims import LegStart
-from ..core.ledger.moves import Attempt, LegResult
+from ..core.ledger.moves import Attempt, LegResult, standing
 from ..core.ledger.revisions import allow_retry
 from ..core.leg import run_leg
 from ..core.protocol import Call, Effect, InvalidState, Json, Refused, outcomes, replace
@@ -91,6 +92,10 @@ class _Delivering:
             if refused.reason != "outcome_unknown" or task.state.run != number:
                 raise
             return await self._give_up(task, refused)
+        is_last_try = not (result.error and self.delivery.will_retry)
+        if is_last_try and (result.is_stuck or result.resumable):
+            with contextlib.suppress(Refused):  # The next poll or retry does it.
+                await self.tasks.origins.take_back(task, await self.tasks.runs.read(task.id, number))
         return result
 
     async def _give_up(self, task: Task, refused: Refused) -> LegResult:
@@ -98,11 +103,10 @@ class _Delivering:
         runs, number = self.tasks.runs, self.delivery.number
         await self.tasks.origins.take_back(task, await runs.read(task.id, number))
         run = await runs.read(task.id, number)
-        if run.is_alive:
-            raise Refused("in_progress")
-        if not run.is_stopped:
-            raise refused
-        return LegResult(run.reply, Effect.UNKNOWN)
+        if run.is_stopped:
+            return LegResult(run.reply, Effect.UNKNOWN)
+        was_only_paused = standing(run.seen) in ("running", "ended")
+        raise Refused("in_progress") if was_only_paused else refused
 
     def _had_acted(self) -> bool:
         try:
@@ -113,15 +117,17 @@ class _Delivering:
     async def _claim(self, *, acted: bool) -> LegResult:
         config, ledger, delivery = self.tasks.config, self.tasks.ledger, self.delivery
         call, flow = self.task.call(replace(_TASK, headers=delivery.headers)), self._id(delivery.number)
-        request = Request(config, self.transport, call, config.policy_for(call), binding=self.task.record.binding)
-        request.audit = Audit(config.audit, flow, call) if config.audit else None
+        request = await request_for(config, self.transport, call)
+        request.binding = self.task.record.binding
+        request.retried_by = "a queue" if delivery.will_retry else "nobody"
+        request.audit = Audit(config.audit, flow, request.call) if config.audit else None
         request.attempt = Attempt(
             flow,
             self.task.record.binding,
             with_margin(self.task.record.retain),
             request.policy.rerun_after_crash,
             answered=delivery.attempt.to_bytes(8),
-            about=replace(record_info(call), acted=acted),
+            about=replace(record_info(request.call, request.policy), acted=acted),
             resumes=self.transport.resumes,
         )
         if delivery.attempt > 1:
@@ -130,8 +136,7 @@ class _Delivering:
         return await ledger.run_here(request.attempt, partial(self._play, request), on_end=on_end)
 
     async def _play(self, request: Request, start: LegStart) -> LegResult:
-        has_checkpoint = start.dead is not None and start.dead.checkpoint is not None
-        if not (has_checkpoint and start.continuation.state):
+        if not (start.checkpoint and start.continuation.state):
             continuation = self._continuation()
             if start.dead:
                 continuation = continuation.after(Effect.STARTED)
@@ -139,14 +144,13 @@ class _Delivering:
             if self.delivery.number > 1 and not self.delivery.answers:  # The queue has lost them, which is no bad try.
                 return await self._ask(outcomes.question(Asking.of(continuation).shown), continuation)
         result = await run_leg(request, (), start)  # The call has passed the extensions when it made the task.
-        is_blind = start.dead is not None and not start.dead.resumes
-        if result.continuation and result.reply and not (result.rejected and is_blind):
+        if result.continuation and result.reply and not (result.rejected and start.is_blind):
             return await self._ask(result.reply, result.continuation)
         if result.effect is Effect.NOT_REACHED:
             return result
         if result.error and self.delivery.will_retry:
             return replace(result, resumable=True)
-        return replace(result, effect=Effect.UNKNOWN, resumable=False)
+        return replace(result, effect=Effect.UNKNOWN)
 
     def _continuation(self) -> Continuation:
         if self.delivery.number == 1 and self.delivery.state is None:

@@ -195,7 +195,7 @@ async def test_a_dropped_task_does_not_begin_after_its_key_is_freed(queue):
     await queue.call()
     queue.accounts.clear()
     await queue.call()
-    await operator.free(queue.records, queue.key)
+    await operator.free(queue.records, queue.key, now=0)
     assert ((await queue.run()).reason, queue.effects) == ("outcome_unknown", [])
 
 
@@ -234,7 +234,7 @@ async def test_the_key_of_a_dropped_task_that_succeeded_is_freed_only_by_force(q
     queue.accounts.clear()
     await queue.call()
     with pytest.raises(ValueError, match="--force"):
-        await operator.free(queue.records, queue.key)
+        await operator.free(queue.records, queue.key, now=0)
 
 
 async def test_the_key_of_an_unrecorded_task_that_may_run_is_freed_only_by_force(queue, office):
@@ -243,7 +243,7 @@ async def test_the_key_of_an_unrecorded_task_that_may_run_is_freed_only_by_force
     queue.lose_the_tasks_record()
     await queue.call()
     with pytest.raises(ValueError, match="It made a task"):
-        await operator.free(queue.records, queue.key)
+        await operator.free(queue.records, queue.key, now=0)
 
 
 async def test_a_task_without_a_key_is_listed_when_a_rollback_stops_it(queue, desk):
@@ -291,6 +291,17 @@ async def test_a_delivery_that_gives_up_yields_to_the_queues_retry(queue, desk, 
     await asyncio.sleep(1)
     retried = await queue.run(attempt=2, handler=desk.handler)
     assert (retried.text, (await again).text, len(desk.effects)) == ("effect 0", "effect 0", 2)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_a_delivery_that_gives_up_yields_to_a_worker_that_wakes(queue, desk, monkeypatch, when):
+    await queue.call(rounds=0, seconds=41)
+    desk.a.link.faults = [None, None, *["lost request"] * 4]  # Its lease runs out, and it does not know.
+    paused = asyncio.create_task(queue.run(on=desk.a, handler=desk.handler))
+    await asyncio.sleep(40)
+    delay(monkeypatch, desk.b.link, queue.run_key(), when)
+    again = await queue.run(on=desk.b, handler=desk.handler)
+    assert (again.text, (await paused).text, len(desk.effects)) == ("effect 0", "effect 0", 1)
 
 
 async def test_a_retry_whose_key_passes_from_task_to_task_is_in_progress(queue, office, desk):
