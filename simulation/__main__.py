@@ -17,7 +17,7 @@ from examples.rig import processes
 
 from . import plans, tally
 from .batches import Player, Report
-from .settings import KEYED_TASKS, REAL_QUEUE, VIRTUAL, every_pair
+from .settings import FAILING_FLOWS, KEYED_TASKS, REAL_QUEUE, VIRTUAL, every_pair
 
 Batch = Callable[[], Report]
 
@@ -70,6 +70,7 @@ def _single_faults(player: Player, options: argparse.Namespace) -> Iterator[Batc
         yield from (partial(player.each_single_fault, settings, slice(None)) for settings in KEYED_TASKS)
     else:
         yield player.around_the_table
+        yield from (partial(player.each_single_fault, settings, slice(None)) for settings in FAILING_FLOWS)
     for number, settings in enumerate(every_pair(REAL_QUEUE if options.queue else VIRTUAL)):
         yield partial(player.each_single_fault, settings, slice(number % options.every, None, options.every))
 

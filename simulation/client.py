@@ -95,7 +95,7 @@ class Client:
         reply = self.reply
         if self.latest is None:
             return self.call
-        if reply is None or "the same request again" in reply.text:
+        if reply is None or reply.reason == "retry_later" or "the same request again" in reply.text:
             return self._try_again
         if reply.task and str(self.order) not in reply.task.get("statusMessage", str(self.order)):
             return self.call if self.world.settings.key else None  # The id has come to name another of their tasks.

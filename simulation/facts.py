@@ -138,6 +138,47 @@ class Effect(NamedTuple):
     downstream_key: str | None
 
 
+@dataclass(eq=False)
+class Try:
+    """A provider was asked to act."""
+
+    run: Run
+    step: str
+    began: float
+    outcome: str | None = None
+    """`returned`, `refused` or `raised`. It has none while it runs, or if its worker was stopped."""
+    ended: float = float("inf")
+
+
+@dataclass(eq=False)
+class Trace:
+    """What the runs of an `@interactive` handler did that had the same downstream keys, and so were of one flow."""
+
+    runs: list[Run] = field(default_factory=list)
+    endings: list[str | None] = field(default_factory=list)
+    """Of each run: `returned`, `raised`, or none if it was interrupted."""
+    tries: list[Try] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
+    is_kept: bool = False
+
+    @property
+    def request(self) -> Request:
+        return self.runs[0].request
+
+    @property
+    def began(self) -> float:
+        return self.runs[0].at
+
+
+class Ruling(NamedTuple):
+    """A command of the operator that changed the record of this request."""
+
+    request: Request
+    command: str
+    step: str | None
+    at: float
+
+
 @dataclass
 class Facts:
     now: Callable[[], float]
@@ -146,6 +187,9 @@ class Facts:
     answers: list[Answer] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
+    tries: list[Try] = field(default_factory=list)
+    traces: dict[str, Trace] = field(default_factory=dict)
+    rulings: list[Ruling] = field(default_factory=list)
     tasks: list[Any] = field(default_factory=list)
     """Those that a server behind the guard has made."""
     troubles: list[float] = field(default_factory=list)

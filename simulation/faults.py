@@ -1,4 +1,4 @@
-"""The points at which a fault can strike: each store call, each request to the server behind the guard, each effect."""
+"""The points at which a fault can strike: each call to the store, a database or a server, and each effect."""
 
 import asyncio
 import contextvars
@@ -17,8 +17,10 @@ KINDS = {
     "read": ("dies before", "pauses after", "request lost"),
     "write": (*_OF_THE_WORKER, "request lost", "answer lost", "lands late", "answer lost in an outage"),
     "server": (*_OF_THE_WORKER, "request lost", "answer lost"),
-    "effect": (*_OF_THE_WORKER, "raises"),
-    "effect behind the guard": ("raises",),
+    "effect": (*_OF_THE_WORKER, "raises", "raises after"),
+    "effect behind the guard": ("raises", "raises after"),
+    "step": ("is refused",),
+    "database": ("no connection",),
 }
 """The faults that each kind of point can have."""
 

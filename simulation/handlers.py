@@ -3,13 +3,12 @@
 The argument `sent_by` is the number of the request. The policy ignores it, so it only tells whose an effect is.
 """
 
-import asyncio
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from mrtr_state import Flow
+from mrtr_state import Flow, NoEffect
 
-from .facts import Effect, Json, Run
+from .facts import Json, Run, Trace
+from .providers import Providers
 from .settings import QUESTIONS
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ class Handler:
         self._world, self._settings = world, world.settings
         self._run = Run(world.facts.requests[sent_by], world.now(), in_task)
         self._order = self._run.request.order
+        self._providers = Providers(world, self._run)
         world.facts.runs.append(self._run)
 
     async def by_hand(self, state: str | None, answers: Json | None) -> Json:
@@ -43,61 +43,68 @@ class Handler:
         if answer.get("content", {}).get("sure") is False:
             return says("The user said no.", failed=True)
         if answered == 1 and "hold" in self._settings.steps:
-            await self._act("hold")
+            await self._providers.act("hold")
         if answered < QUESTIONS[self._settings.handler]:
             params = {"message": self._question(answered), "requestedSchema": _FORM}
             requests = {"sure": {"method": "elicitation/create", "params": params}}
             return {"resultType": "input_required", "inputRequests": requests, "requestState": str(answered)}
-        await self._act("pay")
+        await self._providers.act("pay")
         return says(self._receipt())
 
-    async def in_steps(self, flow: Flow) -> str:
-        for step, kind in self._settings.steps.items():
+    async def in_steps(self, flow: Flow, kind_error: type[Exception]) -> str:
+        """`kind_error` is the exception whose text the framework shows."""
+        trace = self._world.facts.traces.setdefault(flow.idempotency_key("trace"), Trace())
+        self._providers = Providers(self._world, self._run, trace)
+        number = len(trace.runs)
+        trace.runs.append(self._run)
+        trace.endings.append(None)
+        try:
+            receipt = await self._buy(flow, trace, kind_error)
+        except Exception:
+            trace.endings[number] = "raised"
+            raise
+        trace.endings[number] = "returned"
+        return receipt
+
+    async def _buy(self, flow: Flow, trace: Trace, kind_error: type[Exception]) -> str:
+        settings, skipped = self._settings, ""
+        if settings.checks and any(effect.step == "pay" for effect in trace.effects):
+            raise NoEffect("It is paid already.")
+        for step in settings.steps:
             if step == "pay":
                 await flow.confirm("sure", self._question(0))
-            if kind == "step":
-                await flow.step(step, self._act, step)
-            elif kind == "ensure":
-                await flow.ensure(step, self._act, step, flow.idempotency_key(step))
-            else:
-                await flow.transact(step, _database(), self._commit, step)
-        return self._receipt()
+            if not await self._is_done(flow, step, kind_error):
+                skipped += f" Skipped {step}."
+            elif step in settings.undos:
+                flow.on_failure(*self._flow_call(flow, settings.undos[step]))
+            elif step == "pay" and settings.once_paid == "keep":
+                flow.keep()
+                trace.is_kept = True
+        return self._receipt() + skipped
+
+    async def _is_done(self, flow: Flow, step: str, kind_error: type[Exception]) -> bool:
+        method, *arguments = self._flow_call(flow, step)
+        try:
+            await method(*arguments)
+        except Exception as error:
+            if self._settings.on_error == "goes on" and isinstance(error, NoEffect):
+                return False
+            if self._settings.on_error == "is kind":
+                raise kind_error("Sorry, that went wrong.") from error
+            raise
+        return True
+
+    def _flow_call(self, flow: Flow, step: str) -> tuple[Any, ...]:
+        """The method that makes this step, and its arguments."""
+        kind = self._settings.kinds[step]
+        if kind == "step":
+            return flow.step, step, self._providers.act, step
+        if kind == "ensure":
+            return flow.ensure, step, self._providers.act, step, flow.idempotency_key(step)
+        return flow.transact, step, self._world.database.engine, self._providers.commit, step
 
     def _question(self, number: int) -> str:
         return f"Question {number} about {self._order}?"
 
     def _receipt(self) -> str:
         return f"Done {self._order} in chain {self._run.request.chain}."
-
-    async def _act(self, step: str, downstream_key: str | None = None) -> None:
-        async def act() -> None:
-            self._note(step, downstream_key)
-
-        await asyncio.sleep(self._world.duration / 2)
-        await self._world.faults.around(self._fault(step), act)
-        await asyncio.sleep(self._world.duration / 2)
-
-    def _commit(self, connection: Any, step: str) -> None:
-        """The commit follows with no await between, so a worker can only be stopped after it."""
-        fault = self._fault(step)
-        self._note(step, None)
-        self._world.faults.strike(fault, "after")
-
-    def _fault(self, step: str) -> str | None:
-        point = "effect behind the guard" if self._settings.has_upstream else "effect"
-        fault = self._world.faults.draw(point, f"the effect {step}")
-        if fault == "raises":
-            raise ConnectionError("The bank is closed.")
-        return fault
-
-    def _note(self, step: str, downstream_key: str | None) -> None:
-        if not self._world.over:
-            self._world.facts.effects.append(Effect(self._run, step, self._world.now(), downstream_key))
-            self._world.tell(f"EFFECT {step} for {self._order}, by #{self._run.request.number}")
-
-
-@cache
-def _database() -> Any:
-    import sqlalchemy
-
-    return sqlalchemy.create_engine("sqlite://", poolclass=sqlalchemy.StaticPool)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from .client import Client, record_named_in
-from .facts import Facts
+from .facts import Facts, Reply
+from .failure_rules import FailureRules
 from .judge import Broken, Judge
 from .loop import Loop
 from .moves import Move, Stage
@@ -19,6 +20,7 @@ from .settings import QUESTIONS, Settings
 from .world import World
 
 _MOVES_TO_AN_END = 40
+_VISITS = 4  # of the operator: a retry, a step, and each of two undos
 
 
 class History(NamedTuple):
@@ -62,7 +64,9 @@ async def play_here(history: History, queue_url: str = "") -> Verdict:
                     await _bring_to_an_end(stage, client)
             await world.wait(world.lease / 2 + 3 * world.duration)
         finally:
+            FailureRules(world.settings, world.facts).check()
             Judge(world.settings, world.facts).check()
+        await _check_nothing_is_out_of_sight(stage)
         _check_nothing_noticed(stage, history)
     except Broken as found:
         broken = found
@@ -81,14 +85,18 @@ async def _bring_to_an_end(stage: Stage, client: Client) -> None:
     for _ in range(_MOVES_TO_AN_END + 4 * QUESTIONS.get(settings.handler, 0)):
         if not client.is_done:
             await client.go_on()
-        elif client.reply.outcome != "outcome_unknown" or not await _call_the_operator(stage, client):
+        elif not _needs_the_operator(client.reply) or not await _call_the_operator(stage, client, visits):
             return
-        elif (visits := visits + 1) > 3:
+        elif (visits := visits + 1) > _VISITS:
             break
     raise Broken("No dead end", f"The call of {client.order} does not come to an end.")
 
 
-async def _call_the_operator(stage: Stage, client: Client) -> bool:
+def _needs_the_operator(reply: Reply) -> bool:
+    return reply.outcome == "outcome_unknown" or record_named_in(reply) is not None
+
+
+async def _call_the_operator(stage: Stage, client: Client, earlier_visits: int) -> bool:
     """Whether the call was sent again."""
     world, request = stage.world, client.latest
     named = record_named_in(client.reply)
@@ -102,7 +110,11 @@ async def _call_the_operator(stage: Stage, client: Client) -> bool:
     records = [stuck[named]] if named in stuck else []
     if not named:
         records = [each for each in stuck.values() if each["principal"] == client.order.user]
-    if records and not stage.operator.deal_with(records[0], request):
+    if records and not stage.operator.deal_with(records[0], request, earlier_visits=earlier_visits):
+        if world.settings.key:
+            await client.call()  # It must stay shut.
+        return False
+    if not records and client.reply.outcome != "outcome_unknown":  # The judge knows whether it should be listed.
         return False
     if not (records or world.settings.key or request.method == "tools/call"):
         raise Broken("No dead end", f"#{request.number} is in doubt, and `list --stuck` does not show it.")
@@ -113,11 +125,21 @@ async def _call_the_operator(stage: Stage, client: Client) -> bool:
     return world.settings.key or request.method == "tools/call"
 
 
+async def _check_nothing_is_out_of_sight(stage: Stage) -> None:
+    world = stage.world
+    rules = FailureRules(world.settings, world.facts)
+    if rules.missing_from([]):  # Otherwise there is no need to wait for the leases to run out.
+        await stage.operator.stop_the_workers()
+        if missing := rules.missing_from(stage.operator.stuck_calls()):
+            raise Broken("No dead end", f"{missing}, and `list --stuck` does not show it.")
+
+
 def _check_nothing_noticed(stage: Stage, history: History) -> None:
     """Where nothing went wrong, a client that can be asked gets its success."""
     client = stage.clients["ann"]
     undisturbed = history.moves and all(move == ("goes on", "ann") for move in history.moves)
-    if undisturbed and history.settings.client in ("current", "no tasks") and client.reply.outcome != "success":
+    should_succeed = history.settings.client in ("current", "no tasks") and history.settings.refused == "nothing"
+    if undisturbed and should_succeed and client.reply.outcome != "success":
         raise Broken("No dead end", f"Nothing went wrong, and the call ended in {client.reply.outcome}.")
 
 

@@ -1,4 +1,4 @@
-"""The promises, held to the facts alone. `history.py` has the fifth, that there is no dead end.
+"""The promises, held to the facts alone. `failure_rules.py` has those of undos, and `history.py` that of no dead end.
 
 A method whose name begins with `_excused` is an exception that SECURITY.md states under "Not promised".
 """
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from .facts import Answer, Effect, Facts, Question, Reply, Request
-from .settings import Settings
+from .settings import UNDOS, Settings
 from .world import RETAIN, TTL, WINDOW
 
 _SLACK = 200
@@ -56,7 +56,7 @@ class Judge:
             if self.flow(first.run.request) != self.flow(second.run.request):
                 continue
             same_chain = first.run.request.chain == second.run.request.chain
-            if self._excused_as_rerun(first, second):
+            if self._excused_as_rerun(first, second) or self._excused_as_a_queues_retry(first, second):
                 continue
             if not same_chain and self._excused_as_forgotten(first, second.at):
                 continue
@@ -74,11 +74,18 @@ class Judge:
             return False
         if self._settings.handler != "interactive":
             return True
-        steps = list(self._settings.steps)
+        steps = list(self._settings.kinds)
         later = [
             each for each in self.effects_of(first.run.request) if steps.index(each.step) > steps.index(first.step)
         ]
         return all(each.at > max(first.run.at, second.run.at) for each in later)
+
+    def _excused_as_a_queues_retry(self, first: Effect, second: Effect) -> bool:
+        """A tool that asks its queue for `Retry` has what raised run again, unless that is a `transact`."""
+        if not (self._settings.queue_retries and second.run.in_task) or self._settings.kinds[first.step] == "transact":
+            return False
+        raised = [each for each in self._facts.tries if each.run is first.run and each.outcome == "raised"]
+        return any(each.step == first.step for each in raised)
 
     def _excused_as_forgotten(self, effect: Effect, at: float) -> bool:
         """A key holds for `retain` or the life of its task, and only while the store keeps its writes."""
@@ -109,7 +116,7 @@ class Judge:
             return
         for first, second in self._pairs_of_one_step():
             one, other = first.run.request, second.run.request
-            if one.order != other.order or one.chain == other.chain:
+            if one.order != other.order or one.chain == other.chain or first.step in UNDOS.values():
                 continue
             if self._excused_as_outside_the_window(first, second):
                 continue
@@ -204,7 +211,10 @@ class Judge:
         effects = self.effects_of(request)
         if reply.outcome == "success":
             ever = {each.step for each in self._facts.effects if self.flow(each.run.request) == self.flow(request)}
-            missing = self._settings.steps.keys() - ever
+            skipped = set(re.findall(r"Skipped (\w+)", reply.text))
+            for step in skipped & {each.step for each in effects}:
+                yield f"reported that {step} was refused, and it ran"
+            missing = self._settings.steps.keys() - ever - skipped
             if missing and not self._excused_as_an_id_used_again(request):
                 yield f"reported success, and {min(missing)} never ran"
         if reply.is_task_not_found and self._task_should_be_there(request):

@@ -3,13 +3,15 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 Options = Mapping[str, Sequence[Any]]
 
 QUESTIONS = {"plain": 0, "asks": 1, "asks twice": 2, "asks often": 14}
 """Of each hand-written handler."""
+UNDOS = {"hold": "release", "pay": "refund"}
+"""The steps that can be undone, each with the step that does it."""
 
 # The first value of each is its default.
 _COMMON: Options = {
@@ -17,6 +19,11 @@ _COMMON: Options = {
     "before": ("nothing", "step", "ensure", "transact"),
     "after": ("step", "ensure", "transact"),
     "resume": (False, True),
+    "undo": ("nothing", "step", "ensure", "transact"),
+    "once_paid": ("nothing", "keep", "on_failure"),
+    "on_error": ("raises", "is kind", "goes on"),
+    "checks": (False, True),
+    "refused": ("nothing", "pay", "mail"),
     "key": (False, True),
     "confirm": (False, True, "destructive"),
     "window": (False, True),
@@ -25,7 +32,7 @@ _COMMON: Options = {
     "backend": ("sealed", "opaque", "mixed"),
     "client": ("current", "no tasks", "no elicitation", "older", "older, no elicitation"),
     "habit": ("resends", "starts again", "says no", "cancels"),
-    "operator": ("settles", "frees"),
+    "operator": ("settles", "frees", "resolves"),
 }
 VIRTUAL: Options = {
     **_COMMON,
@@ -46,7 +53,7 @@ REAL_QUEUE: Options = {
     "rerun": (False, False, False, True),
 }
 """Histories on the real clock are few, so the values that matter most there are drawn more often."""
-_INTERACTIVE_ONLY = ("before", "after", "resume")
+_INTERACTIVE_ONLY = ("before", "after", "resume", "undo", "once_paid", "on_error", "checks", "refused")
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +82,16 @@ class Settings:
     """What the client does first when it has no reply that it can use."""
     operator: str = "settles"
     """What the operator tries first."""
+    undo: str = "nothing"
+    """The kind of step that the handler gives to `on_failure`."""
+    once_paid: str = "nothing"
+    """Which method of the flow it calls after the payment."""
+    on_error: str = "raises"
+    """What it does with a step's exception. It goes on only after a `NoEffect`."""
+    checks: bool = False
+    """Whether it begins by refusing an order that it has paid."""
+    refused: str = "nothing"
+    """The step that always raises `NoEffect`. So a single fault can strike in an undo."""
 
     def __repr__(self) -> str:
         chosen = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
@@ -97,10 +114,23 @@ class Settings:
         first = {} if self.before == "nothing" else {"hold": self.before}
         return first | {"pay": self.after, "mail": self.after}
 
+    @property
+    def undos(self) -> dict[str, str]:
+        """The part of `UNDOS` that the handler uses."""
+        if self.undo == "nothing":
+            return {}
+        steps = ["hold", "pay"] if self.once_paid == "on_failure" else ["hold"]
+        return {step: UNDOS[step] for step in steps if step in self.steps}
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The steps and then the undos, in their order, each with its kind."""
+        return self.steps | dict.fromkeys(reversed(self.undos.values()), self.undo)
+
     def questions_before(self, step: str) -> int:
         """How many of the handler's own questions need a yes before this step."""
         if self.handler == "interactive":
-            return 0 if step == "hold" else 1
+            return 0 if step in ("hold", "release") else 1
         return 1 if step == "hold" else QUESTIONS[self.handler]
 
     @property
@@ -121,6 +151,19 @@ KEYED_TASKS = [
     Settings("fastmcp", "interactive", "step", "ensure", True, key=True, task="optional", client="no tasks"),
 ]
 """Where a key, a task and recovery meet. No pair of settings is sure to bring all three together."""
+
+_TWO_UNDOS = Settings("mcpserver", "interactive", "ensure", key=True, once_paid="on_failure", refused="mail")
+FAILING_FLOWS = [
+    replace(_TWO_UNDOS, undo="step"),
+    replace(_TWO_UNDOS, undo="step", resume=True, after="transact", on_error="is kind"),
+    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", way="fastmcp"),
+    replace(_TWO_UNDOS, undo="ensure", resume=True, key=False, way="handle"),
+    replace(_TWO_UNDOS, undo="transact", resume=True, after="ensure"),
+    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", checks=True),
+    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", refused="pay", on_error="goes on"),
+    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", refused="nothing", once_paid="nothing"),
+]
+"""Where undos and recovery meet, so that a fault strikes at each point of each kind of undo."""
 
 
 def draw(options: Options, rng: random.Random) -> Settings:

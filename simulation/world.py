@@ -5,9 +5,11 @@ import contextlib
 import itertools
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mrtr_state import Guard, Policy
 
+from .database import Database
 from .facts import Facts
 from .faults import Faults
 from .loop import Process
@@ -53,6 +55,10 @@ class World:
         self._ever: list[Way] = []
         self._deaths: dict[Process, asyncio.Future[None]] = {}
         self._turns = itertools.cycle((0, 1))
+
+    @cached_property
+    def database(self) -> Database:
+        return Database(self.faults)
 
     def now(self) -> float:
         return self._loop.time() + self._offset
@@ -150,6 +156,7 @@ class World:
             rerun_after_crash=settings.rerun,
             retain=RETAIN,
             ignore_arguments=("sent_by",),
+            label=lambda call: str(call.arguments["sent_by"]),
         )
         return Guard(
             keys=[OLD_KEY] if self._keys_are_split and number == 0 else self.keys,

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import anyio
-import fastmcp
+import fastmcp.exceptions
 import mcp_types as types
 from mcp.server import MCPServer, mcpserver
 from mcp.shared.message import SessionMessage
@@ -22,6 +22,7 @@ from .streams import Connection, StreamWay
 
 class _Framework(StreamWay):
     low_level: Any
+    tool_error: type[Exception]
 
     async def connect(self, connection: Connection, user: str) -> None:
         to_server, server_reads = anyio.create_memory_object_stream[Any](math.inf)
@@ -53,7 +54,7 @@ class _Framework(StreamWay):
             return self._result(types.CallToolResult.model_validate(result))
 
         async def in_steps(flow: Flow, order: str, sent_by: int, idempotency_key: str = "", **_: Any) -> Any:
-            return await Handler(world, sent_by, in_task=self._in_task()).in_steps(flow)
+            return await Handler(world, sent_by, in_task=self._in_task()).in_steps(flow, self.tool_error)
 
         fn = in_steps if settings.handler == "interactive" else by_hand
         *named, _ = inspect.signature(fn).parameters.values()
@@ -69,6 +70,8 @@ class _Framework(StreamWay):
 
 
 class Official(_Framework):
+    tool_error = mcpserver.exceptions.ToolError
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         server = MCPServer("shop")
@@ -78,6 +81,8 @@ class Official(_Framework):
 
 
 class FastMcp(_Framework):
+    tool_error = fastmcp.exceptions.ToolError
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._server = fastmcp.FastMCP("shop")

@@ -41,6 +41,6 @@ class Handle(Way):
 
         @interactive(resume=self.world.settings.resume)
         async def buy(flow: Flow) -> str:
-            return await handler.in_steps(flow)
+            return await handler.in_steps(flow, ConnectionError)
 
         return {"result": says(await buy())}
