@@ -69,8 +69,8 @@ def _single_faults(player: Player, options: argparse.Namespace) -> Iterator[Batc
     if options.queue:
         yield from (partial(player.each_single_fault, settings, slice(None)) for settings in KEYED_TASKS)
     else:
+        yield from (partial(player.each_failure, settings) for settings in FAILING_FLOWS)
         yield player.around_the_table
-        yield from (partial(player.each_single_fault, settings, slice(None)) for settings in FAILING_FLOWS)
     for number, settings in enumerate(every_pair(REAL_QUEUE if options.queue else VIRTUAL)):
         yield partial(player.each_single_fault, settings, slice(number % options.every, None, options.every))
 

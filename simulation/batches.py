@@ -46,6 +46,11 @@ class Player:
         histories = [calm.history, *list(plans.with_each_single_fault(calm))[share]]
         return self._report({f"single fault {number}": history for number, history in enumerate(histories)})
 
+    def each_failure(self, settings: Settings) -> Report:
+        (calm,) = self._play([plans.undisturbed(settings)])
+        histories = plans.with_each_failure(calm)
+        return self._report({f"failure {number}": history for number, history in enumerate(histories)})
+
     def around_the_table(self) -> Report:
         return self._report({f"corner {number}": history for number, history in enumerate(plans.around_the_table())})
 

@@ -3,6 +3,7 @@
 A break that goes unnoticed is a hole in the world or in the judge.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -14,6 +15,31 @@ import mrtr_state
 
 SOURCE = Path(mrtr_state.__file__).parent
 
+_OF_FAILURES = {
+    "a flow is undone while a step is in doubt": (
+        "flow/failing.py",
+        "is_in_doubt=bool(journal.in_doubt()),",
+        "is_in_doubt=False,",
+    ),
+    "a flow is undone while its last step stands": ("flow/failing.py", "and undos.follow_the_last_step,", ","),
+    "undos run oldest first": (
+        "flow/undos.py",
+        "self._added[journal.undos_added - journal.undos_run - 1]",
+        "self._added[journal.undos_run]",
+    ),
+    "a failing flow goes forward after a crash": (
+        "flow/replayer.py",
+        "if self.journal.failing and not self.is_undoing:",
+        "if False:",
+    ),
+    "a failed undo is called done": ("flow/failing.py", "if not self._journal.undos_left():", "if True:"),
+    "a flow that has ended in doubt is not listed": (
+        "core/ledger/operator.py",
+        " or (seen.record is not None and seen.record.is_stuck)",
+        "",
+    ),
+    "a stuck record lapses": ("core/ledger/records.py", "if record.may_need_a_person:", "if False:"),
+}
 BREAKS = {
     "a takeover skips the gate": (
         "gate/extension.py",
@@ -57,24 +83,32 @@ BREAKS = {
     "a task is anyone's": ("tasks/requests.py", "as_sent_now) == task.state.principal", "as_sent_now) is not False"),
     "`free` forgets finished steps": ("core/ledger/operator.py", "and not force:", "and False:"),
     "a dead leg is not listed": ("core/ledger/operator.py", '_STUCK = ("dead", ', "_STUCK = ("),
+    **_OF_FAILURES,
 }
 """Each has a file, a text in it, and what to put in its place."""
 
 
 def main() -> None:
-    names = [name for name in BREAKS if not sys.argv[1:] or name in sys.argv[1:]]
-    missed = [name for name in names if not _is_caught(name)]
+    parser = argparse.ArgumentParser(prog="python -m simulation.breaks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="of the breaks to try (default: all)")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), metavar="N")
+    options = parser.parse_args()
+    names = options.names or list(BREAKS)
+    missed = [name for name in names if not _is_caught(name, options.jobs)]
     print(f"{len(names) - len(missed)} of {len(names)} breaks were caught.")
     sys.exit(bool(missed))
 
 
-def _is_caught(name: str) -> bool:
+def _is_caught(name: str, jobs: int) -> bool:
     file, right, wrong = BREAKS[name]
+    plans = [["--seed", "0", "--count", "3000"], ["--pairs"]]
+    if name in _OF_FAILURES:  # The pairs begin with flows that fail.
+        plans.reverse()
     with tempfile.TemporaryDirectory() as folder:
         path = shutil.copytree(SOURCE, Path(folder, "mrtr_state")) / file
         path.write_text(path.read_text().replace(right, wrong))
-        for plan in (["--seed", "0", "--count", "3000"], ["--pairs"]):
-            command = [sys.executable, "-m", "simulation", "--first", "--show", "1", *plan]
+        for plan in plans:
+            command = [sys.executable, "-m", "simulation", "--first", "--show", "1", "--jobs", str(jobs), *plan]
             output = subprocess.run(command, env=os.environ | {"PYTHONPATH": folder}, capture_output=True, text=True)
             if "FAILED" in output.stdout:
                 print(f"{name}: {output.stdout.partition('FAILED')[2].splitlines()[1]}", flush=True)

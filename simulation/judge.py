@@ -212,7 +212,7 @@ class Judge:
         if reply.outcome == "success":
             ever = {each.step for each in self._facts.effects if self.flow(each.run.request) == self.flow(request)}
             skipped = set(re.findall(r"Skipped (\w+)", reply.text))
-            for step in skipped & {each.step for each in effects}:
+            for step in skipped & {each.step for each in effects if each.at <= request.replied}:
                 yield f"reported that {step} was refused, and it ran"
             missing = self._settings.steps.keys() - ever - skipped
             if missing and not self._excused_as_an_id_used_again(request):

@@ -16,6 +16,13 @@ from .upstream import REJECTIONS
 GO_ON = ("goes on", "ann")
 _AFTERWARDS = (GO_ON, GO_ON, ("starts again", "ann"))
 _FAULTS = [(fault, point) for point, faults in KINDS.items() for fault in faults]
+_OF_A_STEP = [
+    ("raises", "effect"),
+    ("raises after", "effect"),
+    ("dies after", "effect"),
+    ("is refused", "step"),
+    ("no connection", "database"),
+]
 _KINDS_OF_CLIENT = drawn.VIRTUAL["client"]
 _NO_MISHAP_ALONE = ("goes on", "sends anothers ids", "sends every token")
 _WITH_A_VALUE = {"changes client": _KINDS_OF_CLIENT, "answers wrongly": (1, 3)}
@@ -53,13 +60,43 @@ def undisturbed(settings: Settings) -> History:
 def with_each_single_fault(calm: Verdict) -> Iterator[History]:
     """`calm` is the verdict on the undisturbed history. In a long one, the middle only repeats the start."""
     settings, moves = calm.history
+    yield from _with_a_fault_at_each_point(calm)
+    mishaps = [each for each in _MISHAPS if _can_happen(each[0], settings)]
+    for number in _ends(len(moves) + 1, 2 if settings.handler == "asks often" else 4):
+        for mishap in mishaps:
+            yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
+
+
+def _can_happen(move: Move, settings: Settings) -> bool:
+    """Otherwise the move would change nothing."""
+    if move[0] in ("the server rejects a call", "the tool turns destructive"):
+        return settings.has_upstream
+    if move[0] == "changes client":
+        return move[-1] != settings.client
+    return move[0] != "uses the key for something else" or settings.key
+
+
+def _with_a_fault_at_each_point(calm: Verdict) -> Iterator[History]:
+    settings, moves = calm.history
     for point, count in Counter(calm.points).items():
         for number in _ends(count, 3 if point == "read" else 10):
             for fault in KINDS[point]:
                 yield History(settings, (("fault", fault, point, number), *moves, *_AFTERWARDS))
-    for number in _ends(len(moves) + 1, 4):
-        for mishap in _MISHAPS:
-            yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
+
+
+def with_each_failure(calm: Verdict) -> Iterator[History]:
+    """Each step and undo fails in each way. Then its retry fails too, or comes late, or follows the operator."""
+    settings, moves = calm.history
+    yield from _with_a_fault_at_each_point(calm)
+    faults = [("fault", fault, point) for fault, point in _OF_A_STEP if point in calm.points]
+    sequels = [
+        *([(*fault, 0), ("time passes", "lease")] for fault in faults),
+        *([("time passes", span)] for span in ("retain", "8 days")),
+        [("time passes", "lease"), ("the operator makes a round",)],
+    ]
+    for fault, sequel in itertools.product(faults, sequels):
+        for number in range(calm.points.count(fault[-1])):
+            yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
 
 
 def _ends(count: int, each: int) -> list[int]:
@@ -97,6 +134,8 @@ def at_random(seed: int, options: Options) -> History:
     # Each history leaves most kinds of trouble out, so that the others meet often.
     mishaps = rng.sample(_MISHAPS, rng.randint(0, 5))
     faults = rng.sample(_FAULTS, rng.randint(2, 6))
+    if settings.handler == "interactive":
+        faults += rng.sample(_OF_A_STEP, rng.randint(0, 4))
     names = rng.choice([["ann"], ["ann"], ["ann", "ann", "bob"], list(ORDERS)])
     moves: list[Move] = []
     for _ in range(rng.randint(3, 8 if settings.has_queue else 20)):

@@ -13,7 +13,7 @@ QUESTIONS = {"plain": 0, "asks": 1, "asks twice": 2, "asks often": 14}
 UNDOS = {"hold": "release", "pay": "refund"}
 """The steps that can be undone, each with the step that does it."""
 
-# The first value of each is its default.
+# The first value of each is its default. One that is there twice is drawn twice as often.
 _COMMON: Options = {
     "handler": ("plain", "asks", "asks twice", "interactive"),
     "before": ("nothing", "step", "ensure", "transact"),
@@ -22,8 +22,8 @@ _COMMON: Options = {
     "undo": ("nothing", "step", "ensure", "transact"),
     "once_paid": ("nothing", "keep", "on_failure"),
     "on_error": ("raises", "is kind", "goes on"),
-    "checks": (False, True),
-    "refused": ("nothing", "pay", "mail"),
+    "checks": (False, False, True),
+    "refused": ("nothing", "nothing", "nothing", "pay", "mail"),
     "key": (False, True),
     "confirm": (False, True, "destructive"),
     "window": (False, True),
@@ -149,19 +149,21 @@ KEYED_TASKS = [
     Settings("fastmcp", "interactive", "step", resume=True, key=True, task="optional"),
     Settings("fastmcp", "interactive", "step", key=True, task="required", operator="frees"),
     Settings("fastmcp", "interactive", "step", "ensure", True, key=True, task="optional", client="no tasks"),
+    Settings("fastmcp", "interactive", "step", resume=True, key=True, task="optional", undo="ensure", refused="pay"),
 ]
 """Where a key, a task and recovery meet. No pair of settings is sure to bring all three together."""
 
-_TWO_UNDOS = Settings("mcpserver", "interactive", "ensure", key=True, once_paid="on_failure", refused="mail")
+_UNDOES = Settings("mcpserver", "interactive", "ensure", "ensure", resume=True, key=True, undo="ensure")
+_UNDOES_TWICE = replace(_UNDOES, once_paid="on_failure", refused="mail")
 FAILING_FLOWS = [
-    replace(_TWO_UNDOS, undo="step"),
-    replace(_TWO_UNDOS, undo="step", resume=True, after="transact", on_error="is kind"),
-    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", way="fastmcp"),
-    replace(_TWO_UNDOS, undo="ensure", resume=True, key=False, way="handle"),
-    replace(_TWO_UNDOS, undo="transact", resume=True, after="ensure"),
-    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", checks=True),
-    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", refused="pay", on_error="goes on"),
-    replace(_TWO_UNDOS, undo="ensure", resume=True, after="ensure", refused="nothing", once_paid="nothing"),
+    replace(_UNDOES, way="handle", after="step"),
+    replace(_UNDOES_TWICE, way="fastmcp"),
+    replace(_UNDOES_TWICE, undo="step", after="step", resume=False),
+    replace(_UNDOES_TWICE, undo="step", after="transact", on_error="is kind"),
+    replace(_UNDOES_TWICE, undo="transact"),
+    replace(_UNDOES_TWICE, way="handle", key=False),
+    replace(_UNDOES_TWICE, checks=True),
+    replace(_UNDOES, once_paid="keep", refused="pay", on_error="goes on"),
 ]
 """Where undos and recovery meet, so that a fault strikes at each point of each kind of undo."""
 
