@@ -23,23 +23,21 @@ protect(server)
 
 
 @server.tool()
-@interactive
+@interactive(resume=True)
 async def checkout(flow: Flow, item: str, idempotency_key: str | None = None) -> str:
     """Buy an item."""
     prices = shop.run("SELECT cents FROM prices WHERE item = ?", item)
     if not prices:
         raise NoEffect("There is no such item.")
     shipping = await flow.choose("shipping", "How should it be shipped?", SHIPPING)
-    hold = await flow.step("hold", payments.place_hold, item, key=flow.idempotency_key("hold"))
-    try:
-        cents = prices[0][0] + SHIPPING_CENTS[shipping]  # Read anew on each leg: a new price is a new question.
-        await flow.confirm("price", f"Pay ${cents / 100:.2f} for the {item}?")
-        url = f"{BANK}/{hold}/{cents}"
-        await flow.visit("approval", "Approve the payment.", url, done=lambda: payments.is_approved(hold, cents))
-        charged = await flow.step("capture", payments.capture, hold, cents, key=flow.idempotency_key("capture"))
-    except Exception:  # Not `finally`, which also runs when a leg ends in a question.
-        await flow.step("release", payments.release, hold)
-        raise
+    hold = await flow.ensure("hold", payments.place_hold, item, key=flow.idempotency_key("hold"))
+    flow.on_failure(flow.ensure, "release", payments.release, hold)  # Not while the capture is in doubt.
+    cents = prices[0][0] + SHIPPING_CENTS[shipping]  # Read anew on each leg: a new price is a new question.
+    await flow.confirm("price", f"Pay ${cents / 100:.2f} for the {item}?")
+    url = f"{BANK}/{hold}/{cents}"
+    await flow.visit("approval", "Approve the payment.", url, done=lambda: payments.is_approved(hold, cents))
+    charged = await flow.ensure("capture", payments.capture, hold, cents, key=flow.idempotency_key("capture"))
+    flow.keep()  # It is paid, so there is no hold left to release.
     return f"Charged ${charged / 100:.2f}."
 
 

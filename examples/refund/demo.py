@@ -1,4 +1,4 @@
-"""Kills a worker at each point of a refund, retries on another, and prints what really happened."""
+"""Kills a worker at each point of a refund, or has its bank fail, retries on another, and prints what happened."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,19 @@ from examples.rig.wire import Wire, accept
 from . import world
 
 POINTS = [
-    "before the payment",
-    "after the payment",
     "inside the transaction",
     "after the commit",
+    "before the payment",
+    "after the payment",
     "before the mail",
     "after the mail",
 ]
+CASES = {
+    **{f"Killed {point}": {"DIE_AT": point} for point in POINTS},
+    "The bank pays, then times out": {"BANK": "pays, then times out"},
+    "The bank declines": {"BANK": "declines"},
+    "Killed inside the undo of that": {"BANK": "declines", "DIE_AT": "inside the undo"},
+}
 
 
 def on_call(order: str, env: dict[str, str]) -> str:
@@ -38,13 +44,13 @@ def on_call(order: str, env: dict[str, str]) -> str:
 
 
 async def main(env: dict[str, str]) -> bool:
-    print(f"{'The worker is killed':26}{'payments':10}{'entries':9}{'mails':7}The retry gets")
+    print(f"{'What goes wrong':32}{'payments':10}{'entries':9}{'mails':7}The retry gets")
     all_right = True
     async with Wire(None) as wire:
         with python("examples.refund.server", env=env) as survivor:
-            for number, point in enumerate(POINTS):
+            for number, (case, trouble) in enumerate(CASES.items()):
                 arguments = {"order": (order := f"A{number}"), "idempotency_key": order}
-                with python("examples.refund.server", env=env | {"DIE_AT": point}) as doomed:
+                with python("examples.refund.server", env=env | trouble) as doomed:
                     token = (await wire.call(doomed.ready().url, "refund", arguments)).token
                     with contextlib.suppress(aiohttp.ClientError, IndexError):
                         await wire.call(doomed.url, "refund", arguments, token, {"sure": accept(sure=True)})
@@ -54,8 +60,9 @@ async def main(env: dict[str, str]) -> bool:
                     story += f", then after `{on_call(order, env)}`: "
                     story += (await wire.call(survivor.url, "refund", arguments)).text
                 payments, entries, mails = world.effects(order)
-                print(f"{point:26}{payments:<10}{entries:<9}{mails:<7}{story}")
-                all_right &= (payments, entries, mails) == (1, 1, 1) and story.endswith("Refunded.")
+                print(f"{case:32}{payments:<10}{entries:<9}{mails:<7}{story}")
+                count, last_words = (0, "undone.") if trouble.get("BANK") == "declines" else (1, "Refunded.")
+                all_right &= payments == entries == mails == count and story.endswith(last_words)
     return all_right
 
 

@@ -1,4 +1,7 @@
-"""A refund that finishes by itself after a crash. `DIE_AT` names a point at which this worker kills itself."""
+"""A refund that finishes by itself after a crash, and voids its entry if the bank declines.
+
+`DIE_AT` names a point at which this worker kills itself. `BANK` makes its bank fail.
+"""
 
 import os
 import signal
@@ -31,6 +34,11 @@ def write_entry(connection: sa.Connection, order: str) -> None:
     point("inside the transaction")
 
 
+def void_entry(connection: sa.Connection, order: str) -> None:
+    connection.execute(sa.text("DELETE FROM entries WHERE id = :order"), {"order": order})
+    point("inside the undo")
+
+
 def send_mail(order: str) -> None:
     point("before the mail")
     world.send_mail(order)
@@ -42,9 +50,11 @@ def send_mail(order: str) -> None:
 async def refund(flow: Flow, order: str, idempotency_key: str) -> str:
     """Refund an order. To retry, send the same idempotency key."""
     await flow.confirm("sure", f"Refund {order}?")
-    await flow.ensure("pay", pay, order, flow.idempotency_key("pay"))  # The bank pays once for a key.
     await flow.transact("books", books, write_entry, order)
+    flow.on_failure(flow.transact, "void", books, void_entry, order)
     point("after the commit")
+    await flow.ensure("pay", pay, order, flow.idempotency_key("pay"))  # The bank pays once for a key.
+    flow.keep()  # The money is out, so its entry stands whatever becomes of the mail.
     await flow.step("mail", send_mail, order)  # Nothing can tell afterwards whether it went out.
     return "Refunded."
 

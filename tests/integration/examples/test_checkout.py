@@ -20,14 +20,19 @@ def urls(two_workers):
     return two_workers("examples.checkout.server")
 
 
-async def test_only_the_price_that_the_user_approved_is_charged(urls, wire):
-    async def yes_while_the_price_rises(params):
-        shop.run("UPDATE prices SET cents = cents + 1000")
-        return YES
-
+@pytest.fixture
+def approve(wire):
     async def approve(params):
         (await wire.http.post(params.url)).raise_for_status()
         return {}
+
+    return approve
+
+
+async def test_only_the_price_that_the_user_approved_is_charged(urls, approve):
+    async def yes_while_the_price_rises(params):
+        shop.run("UPDATE prices SET cents = cents + 1000")
+        return YES
 
     async def approve_while_the_price_rises(params):
         await yes_while_the_price_rises(params)
@@ -49,6 +54,23 @@ async def test_a_decline_releases_the_hold(urls):
     assert "Steps that ran: 'hold', 'release'" in declined.content[0].text
     assert payments.db.run("SELECT cents FROM charges") == []
     assert payments.db.run("SELECT status FROM holds") == [("released",)]
+
+
+async def test_a_declined_card_releases_the_hold(urls, approve):
+    payments.fail_next_capture("declines")
+    async with python_client(*urls, bearer=None, elicitation_callback=User(POST, YES, approve)) as client:
+        declined = await client.call_tool("checkout", {"item": "lamp"})
+    assert declined.content[0].text.startswith("The card was declined.")
+    assert payments.db.run("SELECT status FROM holds") == [("released",)]
+
+
+async def test_a_capture_that_times_out_is_finished_by_a_retry(urls, approve):
+    payments.fail_next_capture("times out")
+    async with python_client(*urls, bearer=None, elicitation_callback=User(POST, YES, approve)) as client:
+        failed = await client.call_tool("checkout", {"item": "lamp", "idempotency_key": "first"})
+        bought = await client.call_tool("checkout", {"item": "lamp", "idempotency_key": "first"})
+    assert (failed.meta["mrtr-state/reason"], bought.content[0].text) == ("retry_later", "Charged $43.00.")
+    assert payments.db.run("SELECT cents FROM charges") == [(4300,)]
 
 
 async def test_an_unknown_item_is_an_error(urls):
