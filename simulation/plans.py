@@ -71,9 +71,7 @@ def _can_happen(move: Move, settings: Settings) -> bool:
     """Otherwise the move would change nothing."""
     if move[0] in ("the server rejects a call", "the tool turns destructive"):
         return settings.has_upstream
-    if move[0] == "changes client":
-        return move[-1] != settings.client
-    return move[0] != "uses the key for something else" or settings.key
+    return move != ("changes client", "ann", settings.client)
 
 
 def _with_a_fault_at_each_point(calm: Verdict) -> Iterator[History]:
@@ -97,6 +95,15 @@ def with_each_failure(calm: Verdict) -> Iterator[History]:
     for fault, sequel in itertools.product(faults, sequels):
         for number in range(calm.points.count(fault[-1])):
             yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
+    yield from _with_a_failure_behind_a_paused_worker(calm)
+
+
+def _with_a_failure_behind_a_paused_worker(calm: Verdict) -> Iterator[History]:
+    """It pauses after each checkpoint of the last leg, and wakes when its successor has failed."""
+    settings, moves = calm.history
+    for number, fault in itertools.product(range(len(settings.kinds)), [("raises", "effect"), ("is refused", "step")]):
+        pause = [("fault", "pauses after", "write", number + 1), ("does not wait", "ann"), ("time passes", "lease")]
+        yield History(settings, (*moves[:-1], *pause, ("fault", *fault, 0), ("resends", "ann")))
 
 
 def _ends(count: int, each: int) -> list[int]:
