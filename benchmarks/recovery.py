@@ -1,11 +1,10 @@
-"""Refunds on two workers, one of which is killed, and paused past its lease. It counts effects, and unknowns."""
+"""Refunds at a bank that fails, on two workers, one of which is killed and paused. It counts how each order ends."""
 
 import argparse
 import asyncio
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,13 +15,15 @@ from pathlib import Path
 import aiohttp
 
 from examples.rig import processes
-from examples.rig.wire import Reply, Wire, accept
+from examples.rig.wire import Json, Reply, Wire, accept
 from tests.postgres import Postgres
 
+from .orders import ENDS, faults_in, orders_of
 from .timing import table
 
 CLIENTS = 32
 PAUSE = 3  # seconds, against a lease of 2
+RETRIES = 2  # after `retry_later`. Then the client gives up, and leaves the order to the operator.
 
 
 class Soak:
@@ -35,6 +36,7 @@ class Soak:
     async def flow(self, tag: str) -> None:
         """A keyed client. When a reply is lost or late, it sends the leg again or starts again, on either worker."""
         arguments, token = {"tag": tag, "mail": self.options.mail, "idempotency_key": tag}, None
+        retries = 0
         while True:
             try:
                 async with asyncio.timeout(1.5):
@@ -43,6 +45,9 @@ class Soak:
             except (TimeoutError, aiohttp.ClientError, IndexError):
                 token = self.dice.choice([token, None])
                 await asyncio.sleep(0.05)
+                continue
+            if reply.reason == "retry_later" and (retries := retries + 1) <= RETRIES:
+                token = self.dice.choice([token, None])
                 continue
             if not (reply.token or reply.reason in ("in_progress", "store_unavailable")):
                 self.endings[tag] = reply
@@ -78,23 +83,25 @@ class Soak:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
         await asyncio.gather(*faults)
 
-    async def settle(self, env: dict[str, str], mailed: Counter[str]) -> dict[str, int]:
-        """As whoever is on call would, with the command line."""
+    async def settle_mails(self, env: dict[str, str], mailed: list[str]) -> int:
+        """As whoever is on call would, with the command line. Returns how many were in doubt."""
+        records = [record for record in await stuck(env) if record["steps"].get("mail") == "in doubt"]
+        for record in records:
+            ruling = ["--ran", "null"] if record["label"] in mailed else ["--not-run"]
+            command(env, "settle", record["record"], "mail", *ruling)
+        for tag, reply in list(self.endings.items()):
+            if reply.reason == "outcome_unknown" and "'mail'" in reply.text:  # Or its paused worker has finished.
+                await self.flow(tag)
+        return len(records)
 
-        def command(*words: str) -> str:
-            return subprocess.check_output(
-                [sys.executable, "-m", "mrtr_state", *words], env=os.environ | env, text=True
-            )
 
-        unknown = {tag: reply for tag, reply in self.endings.items() if reply.reason == "outcome_unknown"}
-        stuck = {json.loads(line)["record"] for line in command("list", "--stuck", "--json").splitlines()}
-        settled = 0
-        for tag, reply in unknown.items():
-            if (record := re.findall("[0-9a-f]{64}", reply.text)[0]) in stuck:  # Else its paused worker has finished.
-                command("settle", record, "mail", *(["--ran", "null"] if mailed[tag] else ["--not-run"]))
-                settled += 1
-            await self.flow(tag)
-        return {"unknown at first": len(unknown), "of those, listed as stuck and settled": settled}
+def command(env: dict[str, str], *words: str) -> str:
+    return subprocess.check_output([sys.executable, "-m", "mrtr_state", *words], env=os.environ | env, text=True)
+
+
+async def stuck(env: dict[str, str]) -> list[Json]:
+    await asyncio.sleep(PAUSE)  # A dead leg is listed once its lease has run out.
+    return [json.loads(line) for line in command(env, "list", "--stuck", "--json").splitlines()]
 
 
 async def main(options: argparse.Namespace) -> bool:
@@ -103,12 +110,13 @@ async def main(options: argparse.Namespace) -> bool:
             Path(stack.enter_context(tempfile.TemporaryDirectory())),
             stack.enter_context(Postgres()).ready(),
         )
-        postgres.sql("CREATE TABLE books (id serial, tag text)")
+        postgres.sql("CREATE TABLE books (id serial, tag text, amount int)")
         store = postgres.dsn
         if options.store == "redis":
             store = f"redis://127.0.0.1:{stack.enter_context(processes.redis(folder)).ready().port}"
         env = {"MRTR_STATE_KEYS": os.urandom(32).hex(), "MRTR_STATE_STORE": store, "SOAK_FOLDER": str(folder)}
         env["SOAK_BOOKS"] = postgres.dsn.replace("postgresql", "postgresql+psycopg")
+        env["SOAK_SEED"] = str(options.seed)
         workers = [stack.enter_context(processes.python("benchmarks.refunds", env=env)).ready() for _ in "ab"]
 
         def lines(name: str) -> list[str]:
@@ -116,22 +124,21 @@ async def main(options: argparse.Namespace) -> bool:
 
         async with Wire() as wire:
             await (soak := Soak(workers, wire, options)).run()
-            settled = await soak.settle(env, Counter(lines("mail"))) if options.mail else {}
-        entries = postgres.sql("SELECT tag, id FROM books")
-        effects = [Counter(line.split()[0] for line in set(lines("bank"))), Counter(tag for tag, _ in entries)]
-        effects += [Counter(lines("mail"))] * options.mail
+            settled = (
+                {"mails in doubt, and settled": await soak.settle_mails(env, lines("mail"))} if options.mail else {}
+            )
+        listed = {record["label"] for record in await stuck(env)}
+        orders = orders_of(soak.endings, lines, postgres.sql("SELECT tag, id, amount FROM books"), listed)
+        troubles = Counter(f"tries at which the bank {line.partition(' ')[2]}" for line in lines("troubles"))
         repeats = len(lines("bank")) - len(set(lines("bank")))
-    texts = {tag: f"entry {id}" for tag, id in entries}
-    wrong = {
-        "with a double effect": sum(any(each[tag] > 1 for each in effects) for tag in soak.endings),
-        "with a lost effect": sum(any(each[tag] == 0 for each in effects) for tag in soak.endings),
-        "that ended in outcome_unknown": sum(reply.reason == "outcome_unknown" for reply in soak.endings.values()),
-        "whose reply is not their entry": sum(reply.text != texts.get(tag) for tag, reply in soak.endings.items()),
-    }
+    ends = {end: sum(order.end == end for order in orders) for end in ENDS}
+    wrong = faults_in(orders, with_mail=options.mail)
     counts = {
-        "flows": len(soak.endings),
+        "flows": len(orders),
+        **ends,
         **wrong,
         **soak.faults,
+        **dict(sorted(troubles.items())),
         "payments tried again under their key": repeats,
         **settled,
     }
