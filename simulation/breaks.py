@@ -32,6 +32,7 @@ _OF_FAILURES = {
         "if self.journal.failing and not self.is_undoing:",
         "if False:",
     ),
+    "a rollback does not fence a paused worker off": ("flow/receipts.py", "        if fences:", "        if False:"),
     "a failed undo is called done": ("flow/failing.py", "if not self._journal.undos_left():", "if True:"),
     "a flow that has ended in doubt is not listed": (
         "core/ledger/operator.py",

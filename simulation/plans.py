@@ -95,7 +95,18 @@ def with_each_failure(calm: Verdict) -> Iterator[History]:
     for fault, sequel in itertools.product(faults, sequels):
         for number in range(calm.points.count(fault[-1])):
             yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
+    yield from _with_a_crash_after_a_rollback(calm)
     yield from _with_a_failure_behind_a_paused_worker(calm)
+
+
+def _with_a_crash_after_a_rollback(calm: Verdict) -> Iterator[History]:
+    """Unlike a refusal, a rollback is not in the journal. So the leg that takes over could try that step again."""
+    settings, moves = calm.history
+    rollbacks = [number for number, kind in enumerate(settings.steps.values()) if kind == "transact"]
+    for number, point, crash in itertools.product(rollbacks, ("write", "effect"), ("dies before", "dies after")):
+        for later in range(number + 1, calm.points.count(point) + 1):
+            faults = [("fault", "raises", "effect", number), ("fault", crash, point, later)]
+            yield History(settings, (*faults, *moves, *_AFTERWARDS))
 
 
 def _with_a_failure_behind_a_paused_worker(calm: Verdict) -> Iterator[History]:

@@ -157,6 +157,7 @@ _UNDOES = Settings("mcpserver", "interactive", "ensure", "ensure", resume=True, 
 _UNDOES_TWICE = replace(_UNDOES, once_paid="on_failure", refused="mail")
 FAILING_FLOWS = [
     replace(_UNDOES, way="handle", after="step"),
+    replace(_UNDOES, way="handle", after="transact", once_paid="on_failure"),
     replace(_UNDOES_TWICE, way="fastmcp"),
     replace(_UNDOES_TWICE, undo="step", after="step", resume=False),
     replace(_UNDOES_TWICE, undo="step", after="transact", on_error="is kind"),
