@@ -66,6 +66,10 @@ FOUND = {
         Settings(key=True, confirm=True, rerun=True, habit="starts again"),
         (GO_ON, ("fault", "answer lost in an outage", "write", 0), GO_ON),
     ),
+    "a renewal on its way does not erase a task's handle": History(
+        Settings("wrap", key=True, task="for ever", handler="asks"),
+        (("fault", "pauses before", "server", 1), GO_ON, GO_ON, GO_ON, ("time passes", "60 hours"), AGAIN),
+    ),
 }
 
 

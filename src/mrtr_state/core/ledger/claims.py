@@ -158,7 +158,7 @@ class Claim:
             except BaseException:
                 self._unwritten = self._unwritten or progress
                 raise
-            self.record = record
+            self.record = replace(self.record, checkpoint=record.checkpoint)  # The leg may have changed the rest.
             return kept
 
     async def _swap(self, version: bytes, record: Record | None) -> bool:
