@@ -20,8 +20,8 @@ class FailureRules:
     def check(self) -> None:
         for trace in self._facts.traces.values():
             for rule, findings in [
-                ("Undo in order", self._undo_in_order(trace)),
                 ("No way forward", self._no_way_forward(trace)),
+                ("Undo in order", self._undo_in_order(trace)),
                 ("Once", self._stuck_key_stays_shut(trace)),
             ]:
                 for finding in findings:
