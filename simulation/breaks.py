@@ -81,6 +81,17 @@ BREAKS = {
         "    asking = replace(asking, kept=leg.start.answers or {}, reasons={})\n    if not asking.reasons:\n",
     ),
     "a yes holds for any previous call": ("gate/questions.py", "return previous.version == yes.saw", "return True"),
+    "a yes of the approver is not spent": (
+        "approvals/extension.py",
+        'state="running", changed',
+        'state="approved", changed',
+    ),
+    "a denial counts as an approval": ("approvals/extension.py", 'state == "approved" and', 'state != "pending" and'),
+    "an approval is good for any user": (
+        "approvals/needs.py",
+        "bound_to, call)).hex()",
+        "bound_to, call)).hex()[-64:]",
+    ),
     "a task is anyone's": ("tasks/requests.py", "as_sent_now) == task.state.principal", "as_sent_now) is not False"),
     "`free` forgets finished steps": ("core/ledger/operator.py", "and not force:", "and False:"),
     "a dead leg is not listed": ("core/ledger/operator.py", '_STUCK = ("dead", ', "_STUCK = ("),

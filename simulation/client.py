@@ -95,6 +95,8 @@ class Client:
         reply = self.reply
         if self.latest is None:
             return self.call
+        if reply and reply.reason == "awaiting_approval":
+            return self._get_it_approved
         if reply is None or reply.reason == "retry_later" or "the same request again" in reply.text:
             return self._try_again
         if reply.task and str(self.order) not in reply.task.get("statusMessage", str(self.order)):
@@ -120,6 +122,10 @@ class Client:
         if self.world.settings.handler == "asks often" and self.task:
             await self.world.wait(_TWO_HOURS)
         await self.answer()
+
+    async def _get_it_approved(self) -> None:
+        await self.world.approver.decide(self.order, approve=self._say() != "no")
+        await self._resend_as_it_is_now()
 
     async def _poll(self) -> None:
         await self.world.wait(self.world.lease / 4)

@@ -64,6 +64,10 @@ class Reply(Json):
         return self.code == -32602 and self.text.endswith("not found")
 
     @property
+    def is_denied(self) -> bool:
+        return "A person has denied it" in self.text
+
+    @property
     def outcome(self) -> str:
         if self.final is not self:
             return self.final.outcome
@@ -179,12 +183,23 @@ class Ruling(NamedTuple):
     at: float
 
 
+class Decision(NamedTuple):
+    """One that the page of approvals has taken."""
+
+    order: Order
+    id: str
+    approves: bool
+    at: float
+    knows_of_a_run: bool
+
+
 @dataclass
 class Facts:
     now: Callable[[], float]
     requests: list[Request] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
     tries: list[Try] = field(default_factory=list)

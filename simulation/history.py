@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from .approval_rules import ApprovalRules
 from .client import Client, record_named_in
 from .facts import Facts, Reply
 from .failure_rules import FailureRules
@@ -65,6 +66,7 @@ async def play_here(history: History, queue_url: str = "") -> Verdict:
             await world.wait(world.lease / 2 + 3 * world.duration)
         finally:
             FailureRules(world.settings, world.facts).check()
+            ApprovalRules(world.settings, world.facts).check()
             Judge(world.settings, world.facts).check()
         await _check_nothing_is_out_of_sight(stage)
         _check_nothing_noticed(stage, history)

@@ -12,9 +12,9 @@ from .facts import Answer, Effect, Facts, Question, Reply, Request
 from .settings import UNDOS, Settings
 from .world import RETAIN, TTL, WINDOW
 
-_SLACK = 200
+SLACK = 200
 """Seconds that a request may take to get from the client to its effect, with a pause on the way."""
-_NOT_TAKEN = ("store_unavailable", "already_answered", "key_conflict", "invalid_request_state")
+_NOT_TAKEN = ("store_unavailable", "already_answered", "key_conflict", "invalid_request_state", "awaiting_approval")
 _NOTHING_RAN = re.compile("did not run|has not run|[Nn]othing ran|did not act|not acted on|No step ran|had no effect")
 _OF_THIS_REQUEST = re.compile("this request|same request|may have|used this code|other arguments")
 
@@ -126,12 +126,13 @@ class Judge:
     def _excused_as_outside_the_window(self, first: Effect, second: Effect) -> bool:
         """A task counts from its start, and a call counts as ended once its lease has."""
         times = [each.run.request.sent if each.run.in_task else each.at for each in (first, second)]
-        margin = _SLACK if self._facts.troubles else 25
+        margin = SLACK if self._facts.troubles else 25
         return abs(times[1] - times[0]) >= WINDOW - margin or self._excused_as_forgotten(first, second.at)
 
     def _knew_of(self, request: Request, other: Request) -> bool:
         began = self._facts.requests[other.chain].sent
-        return any(
+        approvals = [each for each in self._facts.decisions if each.order == request.order and each.approves]
+        return any(yes.knows_of_a_run and yes.at >= began for yes in approvals) or any(
             yes.question.is_about_a_repeat and yes.question.at >= began
             for yes in self._yeses(request, "confirm", self._end)
         )
@@ -177,11 +178,11 @@ class Judge:
         reply = answer.request.reply
         if reply is None or answer is not answer.request.answer:
             return False
-        return reply.reason in _NOT_TAKEN or reply.is_task_not_found
+        return reply.reason in _NOT_TAKEN or reply.is_task_not_found or reply.is_denied
 
     def _was_taken(self, no: Answer, yeses: list[Answer]) -> bool:
         reply = no.request.reply
-        if reply is None:
+        if reply is None or reply.is_denied:
             return False
         if reply.outcome == "acknowledged":  # Of two answers to a task's question, the first wins.
             rivals = [yes for yes in yeses if _subject(yes.question) == _subject(no.question)]
@@ -193,7 +194,7 @@ class Judge:
         if not (answer.question.token or answer.question.code):
             return False
         starts = [each for each in self._facts.requests if self._settings.key and each.order == answer.request.order]
-        renewals = [min(each.replied, each.sent + _SLACK) for each in starts if each.chain == each.number]
+        renewals = [min(each.replied, each.sent + SLACK) for each in starts if each.chain == each.number]
         return answer.at > max([answer.question.at, *renewals]) + TTL
 
     # Truth

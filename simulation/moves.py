@@ -165,6 +165,16 @@ async def uses_the_key_for_something_else(stage: Stage, client: Client) -> None:
 
 
 @_move(OF_A_CLIENT)
+async def is_approved(stage: Stage, client: Client) -> None:
+    await stage.world.approver.decide(client.order, approve=True)
+
+
+@_move(OF_A_CLIENT)
+async def is_denied(stage: Stage, client: Client) -> None:
+    await stage.world.approver.decide(client.order, approve=False)
+
+
+@_move(OF_A_CLIENT)
 async def sends_anothers_ids(stage: Stage, client: Client) -> None:
     victim = stage.other_than(client)
     is_stranger = victim.order.user != client.order.user

@@ -33,6 +33,11 @@ _MISHAPS: list[list[Move]] = [
     *([("time passes", span)] for span in WAITS),
     *([("time passes", span), ("resends", "ann")] for span in ("ttl", "60 hours")),
     *([("the server rejects a call", why)] for why in REJECTIONS),
+    [("is approved", "ann"), ("is denied", "ann")],
+    [("is approved", "ann"), ("time passes", "retain")],
+    [("is approved", "ann"), ("goes on", "bob"), ("goes on", "ann again")],
+    [("is approved", "ann"), ("starts again", "ann"), ("does not wait", "ann"), ("answers an old question", "ann")],
+    [("is approved", "ann"), ("the store saves",), GO_ON, ("the store rolls back",), ("starts again", "ann")],
     [("loses the reply", "ann"), ("starts again", "ann")],
     [("sends anothers ids", "bob"), ("goes on", "bob")],
     [("sends anothers ids", "ann again")],
@@ -51,7 +56,7 @@ _MISHAPS: list[list[Move]] = [
 def undisturbed(settings: Settings) -> History:
     """As many moves as take the call to its end."""
     questions = QUESTIONS.get(settings.handler, 1)
-    moves = 1 + bool(settings.confirm) + questions
+    moves = 1 + (settings.approve == "after the wait") + bool(settings.confirm) + questions
     if settings.task:
         moves += questions + 1
     return History(settings, (GO_ON,) * moves)
@@ -71,6 +76,8 @@ def _can_happen(move: Move, settings: Settings) -> bool:
     """Otherwise the move would change nothing."""
     if move[0] in ("the server rejects a call", "the tool turns destructive"):
         return settings.has_upstream
+    if move[0] in ("is approved", "is denied"):
+        return bool(settings.approve)
     return move != ("changes client", "ann", settings.client)
 
 

@@ -26,6 +26,7 @@ _COMMON: Options = {
     "refused": ("nothing", "nothing", "nothing", "pay", "mail"),
     "key": (False, True),
     "confirm": (False, True, "destructive"),
+    "approve": (False, False, False, "after the wait", "during the wait"),
     "window": (False, True),
     "relay": (False, True),
     "rerun": (False, True),
@@ -69,6 +70,8 @@ class Settings:
     """Of an effect."""
     key: bool = False
     confirm: bool | str = False
+    approve: bool | str = False
+    """When the approver decides."""
     window: bool = False
     relay: bool = False
     rerun: bool = False

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from mrtr_state import Guard, Policy
 
+from .approver import Approver
 from .database import Database
 from .facts import Facts
 from .faults import Faults
@@ -45,6 +46,7 @@ class World:
         self.faults = Faults(self)
         self.store = SharedStore(self.now)
         self.upstream = Upstream(self)
+        self.approver = Approver(self)
         self.queue = Queue(queue_url)
         self.clients = Process("the clients")
         self._loop = asyncio.get_running_loop()
@@ -152,6 +154,7 @@ class World:
         policy = Policy(
             confirm=(lambda call: call.destructive) if settings.confirm == "destructive" else settings.confirm,
             repeat_window=WINDOW if settings.window else 0,
+            approve=bool(settings.approve),
             relay=settings.relay,
             rerun_after_crash=settings.rerun,
             retain=RETAIN,
@@ -168,5 +171,6 @@ class World:
             audience="shop",
             principal=None if settings.way == "wrap" else lambda call: call.meta.get(USER),
             policy=policy,
+            approvals=self.approver.new_page() if settings.approve else None,
             clock=self.now,
         )

@@ -1,0 +1,65 @@
+"""The promise of approvals: each flow that has an effect has a person's yes of its own."""
+
+from collections import defaultdict
+
+from .approver import EXPIRES
+from .facts import Decision, Effect, Facts
+from .judge import SLACK, Broken, Judge
+from .settings import Settings
+
+
+class ApprovalRules:
+    def __init__(self, settings: Settings, facts: Facts) -> None:
+        self._settings, self._facts, self._judge = settings, facts, Judge(settings, facts)
+
+    def check(self) -> None:
+        if not self._settings.approve:
+            return
+        yeses = [self._yeses_for(effect) for effect in self._first_effects()]
+        taken: dict[str, int] = {}
+        for number, effect in enumerate(self._first_effects()):
+            if not _finds_its_own(number, yeses, taken, set()):
+                raise Broken("Approval", f"{effect.step} ran by #{effect.run.request.number} with no yes of its own.")
+
+    def _first_effects(self) -> list[Effect]:
+        """Of each flow. A key whose record was lost stands for a new flow once it repeats a step."""
+        firsts: list[Effect] = []
+        so_far: dict[object, list[Effect]] = defaultdict(list)
+        for effect in self._facts.effects:
+            earlier = so_far[self._judge.flow(effect.run.request)]
+            if any(self._starts_anew(each, effect) for each in earlier):
+                earlier.clear()
+            firsts += [] if earlier else [effect]
+            earlier.append(effect)
+        return firsts
+
+    def _starts_anew(self, first: Effect, second: Effect) -> bool:
+        is_deduplicated = first.downstream_key is not None and first.downstream_key == second.downstream_key
+        may_run_again = self._settings.rerun or self._settings.queue_retries
+        return first.step == second.step and not (is_deduplicated or may_run_again)
+
+    def _yeses_for(self, effect: Effect) -> set[str]:
+        """The ids of those that its flow could have spent."""
+        flow = self._judge.flow(effect.run.request)
+        runs = [run.at for run in self._facts.runs if self._judge.flow(run.request) == flow and run.at <= effect.at]
+        return {
+            yes.id
+            for yes in self._facts.decisions
+            if yes.approves and yes.order == effect.run.request.order and any(self._stands(yes, at) for at in runs)
+        }
+
+    def _stands(self, yes: Decision, at: float) -> bool:
+        """A no is taken only while the yes is unspent, so no flow can have had a yes that a no came after."""
+        later = self._facts.decisions[self._facts.decisions.index(yes) :]
+        is_withdrawn = any(each.id == yes.id and not each.approves for each in later)
+        return not is_withdrawn and yes.at <= at <= yes.at + EXPIRES + SLACK
+
+
+def _finds_its_own(flow: int, yeses: list[set[str]], taken: dict[str, int], tried: set[str]) -> bool:
+    """It takes a yes that is free, or one whose flow can move to another."""
+    for id in sorted(yeses[flow] - tried):
+        tried.add(id)
+        if id not in taken or _finds_its_own(taken[id], yeses, taken, tried):
+            taken[id] = flow
+            return True
+    return False
