@@ -28,6 +28,8 @@ class FailureRules:
                     raise Broken(rule, finding)
         for finding in self._truth():
             raise Broken("Truth", finding)
+        for finding in self._due_undos_run():
+            raise Broken("Undo in order", finding)
 
     def missing_from(self, listed: list[Request]) -> str | None:
         """An account of a flow that needs a person, and is not that of any of these calls."""
@@ -56,6 +58,15 @@ class FailureRules:
                     yield f"{ran} while {later} stood."
             for doubt in self._in_doubt(trace, undo.at) - {undo.step}:
                 yield f"{ran} while {doubt} was in doubt."
+
+    def _due_undos_run(self) -> Iterator[str]:
+        """A flow with nothing in doubt ends with its undos left only if they do not cover a step that was done."""
+        for request in self._facts.requests:
+            text = request.reply.final.text if request.reply and not request.stolen else ""
+            if "has not all been undone" not in text or "unfinished" in text:
+                continue
+            if all(_done(each, request.replied) <= self._settings.undos.keys() for each in self._traces_of(request)):
+                yield f"#{request.number} ended without the undos that were due."
 
     def _in_doubt(self, trace: Trace, at: float) -> set[str]:
         """The steps that no caller can know the end of. A receipt always tells that of a `transact`."""

@@ -113,8 +113,9 @@ def _with_a_failure_behind_a_paused_worker(calm: Verdict) -> Iterator[History]:
     """It pauses after each checkpoint of the last leg, and wakes when its successor has failed."""
     settings, moves = calm.history
     for number, fault in itertools.product(range(len(settings.kinds)), [("raises", "effect"), ("is refused", "step")]):
-        pause = [("fault", "pauses after", "write", number + 1), ("does not wait", "ann"), ("time passes", "lease")]
-        yield History(settings, (*moves[:-1], *pause, ("fault", *fault, 0), ("resends", "ann")))
+        lease = ("time passes", "lease")
+        pause = [("fault", "pauses after", "write", number + 1), ("does not wait", "ann"), lease]
+        yield History(settings, (*moves[:-1], *pause, ("fault", *fault, 0), ("resends", "ann"), lease))
 
 
 def _ends(count: int, each: int) -> list[int]:
