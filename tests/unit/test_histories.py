@@ -70,6 +70,10 @@ FOUND = {
         Settings("wrap", key=True, task="for ever", handler="asks"),
         (("fault", "pauses before", "server", 1), GO_ON, GO_ON, GO_ON, ("time passes", "60 hours"), AGAIN),
     ),
+    "undos are due when a takeover's transact rolls back": History(
+        Settings(handler="interactive", before="step", after="transact", resume=True, undo="step", refused="pay"),
+        (GO_ON, ("fault", "dies after", "write", 1), GO_ON),
+    ),
 }
 
 
