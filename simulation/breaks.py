@@ -18,8 +18,8 @@ SOURCE = Path(mrtr_state.__file__).parent
 _OF_FAILURES = {
     "a flow is undone while a step is in doubt": (
         "flow/failing.py",
-        "is_in_doubt=bool(journal.in_doubt()),",
-        "is_in_doubt=False,",
+        "bool(journal.in_doubt()),",
+        "False,",
     ),
     "a flow is undone while its last step stands": ("flow/failing.py", "and undos.follow_the_last_step,", ","),
     "undos run oldest first": (
