@@ -31,17 +31,9 @@ _INSERT, _FILL = RECEIPTS.insert(), RECEIPTS.update().where(_THIS)
 _SELECT, _DELETE = RECEIPTS.select().where(_THIS), RECEIPTS.delete().where(_THIS)
 _LOCK_WAIT = "1s"
 _SET_LOCK_WAIT = text("SELECT set_config('lock_timeout', :wait, true)")
-# Default privileges may give a new table to other roles, and whoever can delete a receipt can have its effect again.
-_CLOSE_TO_OTHERS = text("""
-DO $$ DECLARE other oid; BEGIN
-    FOR other IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
-        WHERE oid = 'mrtr_state_receipts'::regclass AND grantee <> relowner
-    LOOP
-        EXECUTE 'REVOKE ALL ON mrtr_state_receipts FROM '
-            || CASE other WHEN 0 THEN 'PUBLIC' ELSE other::regrole::text END;
-    END LOOP;
-END $$""")
+_OTHER_ROLES = text("""
+SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+FROM pg_class, aclexplode(relacl) WHERE oid = to_regclass(:table) AND grantee <> relowner""")
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -147,11 +139,21 @@ def _prepare(bind: Any) -> None:
 def _make_table(bind: Any) -> None:
     with transaction_on(bind) as transaction:
         connection = transaction.connection
-        if not inspect(connection).has_table(RECEIPTS.name):
+        schema = connection.schema_for_object(RECEIPTS)  # An engine may have a `schema_translate_map`.
+        if not inspect(connection).has_table(RECEIPTS.name, schema):
             RECEIPTS.create(connection)
             if connection.dialect.name == "postgresql":
-                connection.execute(_CLOSE_TO_OTHERS)
+                _close_to_others(connection, schema)
             transaction.commit()
+
+
+def _close_to_others(connection: Connection, schema: str | None) -> None:
+    """Default privileges may give a new table to other roles, and whoever deletes a receipt has its effect again."""
+    table = RECEIPTS.name
+    if schema:
+        table = f"{connection.dialect.identifier_preparer.quote_schema(schema)}.{table}"
+    for role in connection.scalars(_OTHER_ROLES, {"table": table}).all():
+        connection.exec_driver_sql(f"REVOKE ALL ON {table} FROM {role}", execution_options={"no_parameters": True})
 
 
 def _insert(connection: Connection, id: str, result: bytes | None = None, *, is_impatient: bool = False) -> None:

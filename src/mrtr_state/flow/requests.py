@@ -36,12 +36,14 @@ def link(key: str, message: str, url: object) -> Json:
 
 
 def _is_absolute(url: str) -> bool:
-    """To a parser, `localhost:8000/pay` has the scheme localhost."""
+    """To a parser, `localhost:8000/pay` has the scheme localhost, and `https:///pay` has the host pay."""
     try:
         scheme = AnyUrl(url).scheme
     except ValueError:
         return False
-    return scheme in ("mailto", "tel", "sms") or url[len(scheme) :].startswith("://")
+    rest = url[len(scheme) :]
+    lacks_host = scheme in ("http", "https") and rest.startswith(":///")
+    return scheme in ("mailto", "tel", "sms") or (rest.startswith("://") and not lacks_host)
 
 
 def one_field(message: str, name: str, field: Json) -> Json:

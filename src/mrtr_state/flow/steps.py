@@ -87,7 +87,7 @@ class Steps:
             note.ruled = None
             self.note()
             try:
-                note.result = codec.dump(codec.load(f"[{ruled}]"))
+                note.result = codec.dump(codec.parse(f"[{ruled}]"))
             except ValueError:
                 raise _unknown(f"The result that step {key!r} was settled with does not fit its annotation.") from None
         elif 0 < _safe_until(note) <= self._now():

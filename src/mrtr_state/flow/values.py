@@ -5,12 +5,13 @@ second line.
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
 import json
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +23,12 @@ from . import exact
 from .exact import ExactForm, Unkeepable
 from .journal import FlowError, FlowTypeError
 
-_LOSSLESS = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_LOSSLESS = ConfigDict(
+    ser_json_bytes="base64",
+    val_json_bytes="base64",
+    ser_json_inf_nan="constants",
+    revalidate_instances="always",  # It reaches only plain dataclasses, whose fields nothing has checked.
+)
 _NO_JSON = "[]"
 
 
@@ -35,44 +41,93 @@ class Codec:
 
     def dump(self, value: object) -> str:
         """Raises `ValueError` if it does not match the annotation, or would come back different."""
-        made = ExactForm(value, self._classes)
-        text, through_json = self._through_json(value)
-        if through_json and through_json.tree == made.tree:
-            _warn_of_losses(made, through_json)
+        if isinstance(value, Iterator):
+            value = list(value)
+        made = self._form(value)
+        text, back = self._through_json(value)
+        if not (_is_kept(made, back) or self._fits(value, made)):
+            value = self._converted(value, made, text)
+            made = self._form(value)
+        if back and _is_kept(made, back):
+            _warn_of_losses(made, back)
             return text
-        if through_json and through_json.has_foreign_types and made.has_foreign_types:
-            changing = type(value).__name__
-            raise Unkeepable(
-                f"a {changing} that JSON changes, with a part that only JSON can keep. Return plainer data"
-            )
-        if made.is_readable and self._fits(exact.read(made.tree, self._classes)):
-            text = f"{text}\n{json.dumps(made.tree, separators=(',', ':'))}"
-            _warn_of_losses(made, ExactForm(self.load(text), self._classes))
-            return text
-        if through_json is None:
-            raise ValueError("It does not match its annotation.")
-        _warn("A result of type %s does not match its annotation, and is converted to it.", type(value).__qualname__)
-        return text
+        if made.opaque or (made.foreign and back and back.foreign):
+            raise _unkeepable(made)
+        return self._with_exact_form(text, value, made)
 
     def load(self, text: str) -> Any:
         plain, _, exact_form = text.partition("\n")
         if exact_form:
             return exact.read(json.loads(exact_form), self._classes)
+        return self.parse(plain)
+
+    def parse(self, plain: str) -> Any:
+        """From JSON, in a list of one, and through the annotation's validators."""
         return self._adapter.validate_json(plain, by_alias=True, by_name=True)[0]
+
+    def _form(self, value: object) -> ExactForm:
+        return ExactForm(value, self._classes)
 
     def _through_json(self, value: object) -> tuple[str, ExactForm | None]:
         """Its JSON, and what comes back from that. A validator may raise anything when it meets its own output."""
         text = _NO_JSON
         with contextlib.suppress(Exception):
             text = self._adapter.dump_json((value,), round_trip=True, by_alias=True, warnings=False).decode()
-            return text, ExactForm(self.load(text), self._classes)
+            return text, self._form(self.parse(text))
         return text, None
 
-    def _fits(self, copy: object) -> bool:
+    def _with_exact_form(self, text: str, value: object, made: ExactForm) -> str:
+        text = f"{text}\n{ExactForm(value, self._classes, in_full=True).text}"
+        back = self._form(self.load(text))
+        if back.text != made.text:
+            raise Unkeepable(f"a part that would come back different, in a {type(value).__qualname__}")
+        _warn_of_losses(made, back)
+        return text
+
+    def _validated(self, value: object, *, strict: bool | None = None) -> object:
+        """A copy, since a validator may change what it is given."""
+        return self._adapter.validate_python((copy.deepcopy(value),), strict=strict, by_alias=True, by_name=True)[0]
+
+    def _fits(self, value: object, made: ExactForm) -> bool:
+        """Even strict validation makes a model of a dict, so the instances are counted."""
         with contextlib.suppress(Exception):
-            self._adapter.validate_python((copy,), strict=True)
-            return True
+            return self._form(self._validated(value, strict=True)).instances <= made.instances
         return False
+
+    def _converted(self, value: object, made: ExactForm, text: str) -> object:
+        """It stays as it is if that would change a model in it, whose validators have had their turn."""
+        name = type(value).__qualname__
+        ways: list[Callable[[], object]] = [lambda: self.parse(text)]
+        if not made.opaque:  # An iterator in it is used up by now.
+            ways.insert(0, lambda: self._validated(value))
+        for convert in ways:
+            with contextlib.suppress(Exception):
+                converted = convert()
+                if not set(map(repr, made.built)) <= set(map(repr, self._form(converted).built)):
+                    return value
+                _warn("A result of type %s does not match its annotation, and is converted to it.", name)
+                return converted
+        raise _unkeepable(made) if made.opaque else ValueError("It does not match its annotation.")
+
+
+def _unkeepable(made: ExactForm) -> Unkeepable:
+    name = (type(made.opaque[0]) if made.opaque else made.foreign[0]).__qualname__
+    return Unkeepable(f"a part of type {name}, and would not come back from JSON as it is. Return plainer data")
+
+
+def _is_kept(made: ExactForm, back: ExactForm | None) -> bool:
+    """Whether JSON is enough. Where an exact form would lose a part, an equal value will do."""
+    if back is None:
+        return False
+    if made.foreign and back.foreign:
+        return made.tree == back.tree and all(map(_is_among, made.opaque, itertools.repeat(back.opaque)))
+    return made.text == back.text and (made.unset == back.unset or bool(made.left_out))
+
+
+def _is_among(part: object, others: list[object]) -> bool:
+    with contextlib.suppress(Exception):  # Not everything can be compared.
+        return type(part).__eq__ is object.__eq__ or part in others
+    return True
 
 
 def _warn_of_losses(made: ExactForm, back: ExactForm) -> None:
@@ -87,7 +142,14 @@ def _warn(text: str, name: str) -> None:
     log.warning(text, name)
 
 
-codec_for: Callable[[Any], Codec] = functools.lru_cache(maxsize=256)(Codec)
+def codec_for(annotation: Any) -> Codec:
+    """`A | B` equals `B | A`, yet they read the same JSON as different values. Their texts tell them apart."""
+    return _codec(annotation, repr(annotation))
+
+
+@functools.lru_cache(maxsize=256)
+def _codec(annotation: Any, text: str) -> Codec:
+    return Codec(annotation)
 
 
 stub_codec: ContextVar[Callable[[object], Codec | None]] = ContextVar("mrtr_state.stub_codec")
@@ -133,5 +195,7 @@ def stored(key: str, codec: Codec, value: object) -> str:
         return codec.dump(value)
     except Unkeepable as cause:
         raise FlowError(f"{key!r} ran, but its result cannot be kept: it has {cause}.") from None
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except RecursionError:
+        raise FlowError(f"{key!r} ran, but its result cannot be kept: it holds itself, or is too deep.") from None
+    except Exception:  # A validator may raise anything, and with the value in its text.
         raise FlowError(f"{key!r} ran, but its result does not match its return annotation.") from None
