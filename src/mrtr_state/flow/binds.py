@@ -42,13 +42,14 @@ class Transaction:
         self.connection = _connection_of(bind, own) if isinstance(own, Session) else own
         self._has_committed = False
         self._misuse: Misuse | None = None
+        self._listeners = contextlib.ExitStack()
 
     def call(self, fn: Callable[[Any], Any]) -> Any:
         """Its result, if all that it wrote is still in this transaction."""
-        event.listen(self.connection, "commit", self._on_commit)
+        self._listen(self.connection, "commit", self._on_commit)
         if isinstance(self._own, Session):
-            event.listen(self._own, "before_commit", self._on_session_commit)
-            event.listen(self._own, "after_begin", self._on_connection)
+            self._listen(self._own, "before_commit", self._on_session_commit)
+            self._listen(self._own, "after_begin", self._on_connection)
         try:
             result = fn(self._handle)
         finally:
@@ -63,6 +64,14 @@ class Transaction:
     def commit(self) -> None:
         self._root.commit()
 
+    def stop_listening(self) -> None:
+        """A session may be bound to a connection that its owner goes on using."""
+        self._listeners.close()
+
+    def _listen(self, target: Connection | Session, name: str, listener: Callable[..., None]) -> None:
+        event.listen(target, name, listener)
+        self._listeners.callback(event.remove, target, name, listener)
+
     def _on_commit(self, connection: Connection) -> None:
         self._has_committed = True
 
@@ -71,9 +80,15 @@ class Transaction:
 
     def _on_connection(self, session: Session, transaction: object, connection: Connection) -> None:
         """Before the session sends anything on it."""
-        if connection is not self.connection:
-            self._misuse = Misuse(_ELSEWHERE if self._root.is_active else _ROLLED_BACK)
-            raise self._misuse
+        if connection is self.connection:
+            return
+        misuse = self._misuse = Misuse(_ELSEWHERE if session.get_transaction() is self._root else _ROLLED_BACK)
+
+        def refuse(*_: object) -> None:
+            raise misuse
+
+        self._listen(connection, "before_cursor_execute", refuse)  # The function may catch this, and try again.
+        refuse()
 
 
 @contextlib.contextmanager
@@ -86,7 +101,11 @@ def transaction_on(bind: Any) -> Iterator[Transaction]:
         handle = bind.connect() if isinstance(bind, Engine) else bind()
         own = handle.sync_session if is_async(bind) else handle
     with own:
-        yield Transaction(bind, handle, own)
+        transaction = Transaction(bind, handle, own)
+        try:
+            yield transaction
+        finally:
+            transaction.stop_listening()
 
 
 def _connection_of(maker: Any, session: Session) -> Connection:

@@ -22,7 +22,8 @@ from zoneinfo import ZoneInfo
 
 import pybase64
 from pydantic import AnyHttpUrl, AnyUrl, BaseModel, HttpUrl
-from pydantic_core import to_jsonable_python
+from pydantic.fields import FieldInfo
+from pydantic_core import to_json
 
 from ..core.protocol import Json
 
@@ -30,6 +31,7 @@ _BYTES: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _TIMES: dict[str, Any] = {"datetime": datetime, "time": time}
+_OF_TIME = (datetime, time, timedelta)
 _FROM_TEXT: dict[type, Callable[[str], object]] = {
     kind: kind
     for kind in (
@@ -114,9 +116,7 @@ class ExactForm:
             return [kind.__name__, items if kind in (list, tuple) else sorted(items, key=repr)]
         if kind is deque:
             return ["deque", [self._write(item) for item in value], value.maxlen]
-        known = next(
-            (base for base in kind.__mro__ if base in self._names or base in (datetime, time, timedelta)), None
-        )
+        known = next((base for base in kind.__mro__ if base in self._names or base in _OF_TIME), None)
         if known is None:
             return self._foreign(value)
         if known is not kind:
@@ -145,7 +145,7 @@ class ExactForm:
 
     def _model(self, value: Any, kind: type[BaseModel]) -> Json:
         fields = {name: getattr(value, name, None) for name in kind.model_fields}
-        excluded = [fields.pop(name) for name, field in kind.model_fields.items() if field.exclude]
+        excluded = [fields.pop(name) for name in _excluded(kind)]
         unset = [name for name in fields if name not in value.model_fields_set]
         if kind.model_config.get("extra") == "allow":
             fields |= value.__pydantic_extra__ or {}
@@ -160,8 +160,9 @@ class ExactForm:
         fields = _fields(value, kind)
         attributes = getattr(value, "__dict__", {})
         others = {name: item for name, item in attributes.items() if name not in fields and not name.startswith("__")}
-        if others:
-            self.left_out.append((kind, others))
+        excluded = [others.pop(name, None) for name in _excluded(kind)]
+        if excluded or others:
+            self.left_out.append((kind, (excluded, others)))
         return self._contents(fields, others if type(value) is kind else {}, [])
 
     def _contents(self, fields: Json, others: Json, unset: list[str]) -> Json:
@@ -177,18 +178,20 @@ class ExactForm:
             raise Unkeepable("a pydantic secret, which would be stored as asterisks. Use str")
         self.left_out.append((type(value), None))
         self.foreign.append(type(value))
-        if isinstance(value, Mapping | BaseModel):
+        if isinstance(value, BaseModel):
+            return self._write(value.model_dump(by_alias=True, round_trip=True, warnings=False))
+        if isinstance(value, Mapping):
             return self._write(dict(value))
         if dataclasses.is_dataclass(value):
             return self._write(_fields(value, value))
         if isinstance(value, Enum):
             return self._write(value.value)
-        for plainer in (*_BYTES.values(), *_COLLECTIONS.values(), int, float):
+        for plainer in (*_BYTES.values(), *_COLLECTIONS.values(), deque, int, float):
             if isinstance(value, plainer):
                 return self._write(plainer(value))
         if not isinstance(value, Iterator):  # To look into one would use it up.
             with contextlib.suppress(ValueError):
-                return to_jsonable_python(value)
+                return self._write(json.loads(to_json(value)))
         self.opaque.append(value)
         return ["opaque"]
 
@@ -205,7 +208,13 @@ def _plain_ones(attributes: Json) -> Json:
 
 
 def _fields(value: object, dataclass: Any) -> Json:
-    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(dataclass)}
+    names = [field.name for field in dataclasses.fields(dataclass) if field.name not in _excluded(dataclass)]
+    return {name: getattr(value, name, None) for name in names}
+
+
+def _excluded(kind: Any) -> dict[str, FieldInfo]:
+    """Of a model, or of a pydantic dataclass."""
+    return {name: field for name, field in getattr(kind, "__pydantic_fields__", {}).items() if field.exclude}
 
 
 def _zone(moment: datetime | time) -> str | None:
@@ -260,11 +269,19 @@ def _read_instance(kind: Any, contents: Any, classes: Mapping[str, type]) -> Any
     if issubclass(kind, BaseModel):
         instance, names = _model_of(kind, fields, others, contents.get("unset", ())), list(kind.model_fields)
     else:
-        instance, names = object.__new__(kind), [field.name for field in dataclasses.fields(kind)]
-        for name, item in (fields | others).items():
-            object.__setattr__(instance, name, item)
+        instance, names = _dataclass_of(kind, fields | others), [field.name for field in dataclasses.fields(kind)]
     if missing := [name for name in names if not hasattr(instance, name)]:
         raise Unkeepable(f"a {kind.__qualname__} whose field {missing[0]} is not stored, and has no default")
+    return instance
+
+
+def _dataclass_of(kind: Any, attributes: Json) -> Any:
+    instance = object.__new__(kind)
+    for name, field in _excluded(kind).items():
+        if not field.is_required():
+            object.__setattr__(instance, name, field.get_default(call_default_factory=True, validated_data=attributes))
+    for name, item in attributes.items():
+        object.__setattr__(instance, name, item)
     return instance
 
 

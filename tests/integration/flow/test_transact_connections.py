@@ -39,6 +39,7 @@ class Cutter:
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 16):
                 writer.write(data)
+        writer.close()
 
 
 @pytest.fixture

@@ -102,3 +102,28 @@ def test_a_pattern_that_matches_no_tool_is_an_error_in_the_log(caplog):
         ["read", "write_file"]
     )
     assert [record.args[0] for record in caplog.records] == ["wrte_*"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "on", "off"),
+    [
+        ("confirm", True, False),
+        ("confirm", bool, False),
+        ("repeat_window", 60, 0),
+        ("require_key", True, False),
+        ("check", print, None),
+    ],
+)
+def test_a_policy_that_forgets_a_protection_of_the_default_is_named_at_start(setting, on, off, caplog):
+    policies = {"purge": Policy(retain=3600), "peek": Policy(**{setting: off}), "drop": Policy(**{setting: on})}
+    Guard(policy=Policy(**{setting: on}), policies=policies)
+    assert [text for text in caplog.messages if "The policy for" in text] == [
+        f"The policy for 'purge' leaves out {setting}, which the default policy has. Set it there too, "
+        f"or say {setting}={off}."
+    ]
+
+
+@pytest.mark.parametrize("default", [Policy(retain=60), lambda call: Policy(confirm=True)])
+def test_only_a_fixed_default_with_a_protection_can_be_forgotten(default, caplog):
+    Guard(policy=default, policies={"purge": Policy(retain=3600)})
+    assert "leaves out" not in caplog.text

@@ -125,3 +125,10 @@ def test_a_rate_takes_back_nothing_from_a_minute_that_is_over():
     rate = Rate(1, lambda: 0)
     rate.give_back(b"ann")
     assert [rate.take(b"ann") for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["idempotency_key", "idempotencyKey", "Idempotency-Key"])
+@pytest.mark.parametrize("keys", [("k", "k "), ("\tk\n", "k")])
+async def test_space_around_a_key_makes_a_retry_under_every_spelling(desk, name, keys):
+    replies = [await desk.leg(rounds=0, **{name: key}) for key in keys]
+    assert (replies[1].replayed, len(desk.effects)) == (True, 1)

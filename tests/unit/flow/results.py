@@ -109,6 +109,15 @@ class Slot:
     at: datetime
 
 
+@dataclasses.dataclass
+class Total:
+    at: datetime
+    cents: int = dataclasses.field(init=False, default=0)
+
+    def __post_init__(self):
+        self.cents = self.at.day
+
+
 @pydantic.dataclasses.dataclass
 class Tip:
     cents: Cents
@@ -145,6 +154,7 @@ EXACT = {
     "an annotated int": (Cents, 500),
     "a dataclass": (Fee, Fee(5)),
     "a frozen dataclass": (Slot, Slot(NOON)),
+    "a field that is no argument": (Total, Total(NOON)),
     "a pydantic dataclass": (Tip, Tip(5)),
     "a root model": (Prices, Prices([5])),
     "a typed dict": (Visit, {"cents": 500, "at": NOON}),

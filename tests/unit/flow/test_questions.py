@@ -281,3 +281,34 @@ async def test_sample_returns_a_typed_result(play):
 @pytest.mark.parametrize("options", ["basalt", {"basalt"}, [1], None])
 async def test_options_must_be_a_collection_of_strings(play, options):
     assert "options must be" in (await play.start(booking(play, options, fallback="b"))).text
+
+
+async def test_a_yes_is_true(play):
+    @interactive
+    async def purge(flow: Flow):
+        return await flow.confirm("sure", "Sure?")
+
+    await play.start(purge)
+    assert (await play.answer(True)).text == "True"
+
+
+def visiting(url):
+    @interactive
+    async def pay(flow: Flow):
+        await flow.visit("pay", "Pay here.", url, done=lambda: True)
+
+    return pay
+
+
+@pytest.mark.parametrize(
+    "url", ["", "/pay", "pay", "//bank.example/pay", "bank.example/pay", "localhost:8000/pay", "https:///pay", None]
+)
+async def test_a_link_that_is_no_whole_url_is_named(play, url):
+    reply = await play.start(visiting(url))
+    assert ("'pay' needs a whole URL" in reply.text, repr(str(url)) in reply.text) == (True, True)
+
+
+@pytest.mark.parametrize("url", ["http://localhost:8000", "HTTPS://bank.example/a?b#c", "bank://pay", "tel:+4930123"])
+async def test_a_whole_url_is_sent_as_it_is(play, url):
+    await play.start(visiting(url))
+    assert play.params["url"] == url

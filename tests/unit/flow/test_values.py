@@ -5,12 +5,13 @@ import enum
 import json
 import re
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Annotated, Any
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +35,7 @@ from tests.unit.flow.results import (
     Charged,
     Colour,
     Fee,
+    Open,
     Point,
     Price,
     Refunded,
@@ -161,6 +163,21 @@ class Account(BaseModel):
     password: str = Field("", exclude=True)
 
 
+@pydantic.dataclasses.dataclass
+class Session:
+    at: datetime
+    lock: Any = Field(None, exclude=True)
+
+
+@pydantic.dataclasses.dataclass
+class Pin:
+    digits: str = Field(exclude=True)
+
+
+class Queue(deque):
+    pass
+
+
 class Cached(BaseModel):
     at: datetime | None
     _cache: Any = None
@@ -188,6 +205,10 @@ class Level(enum.IntEnum):
 
 LOSSES = {
     "an excluded field": (Account, Account(name="a", password="hunter2"), Account(name="a"), "Account"),
+    "an excluded field of a dataclass": (Session, Session(NOON, threading.Lock()), Session(NOON), "Session"),
+    "an excluded field under Any": (Any, Account(name="a", password="hunter2"), {"name": "a"}, "Account"),
+    "an alias under Any": (Any, Open(promoCode="a"), {"promoCode": "a"}, "Open"),
+    "a subclass of deque": (Any, Queue([1]), deque([1]), "Queue"),
     "a private attribute": (Cached, Cached(at=None).holding("hunter2"), Cached(at=None), "Cached"),
     "a pattern beside a zone": (Cached, Cached(at=NOON).holding(re.compile("a")), Cached(at=NOON), "Cached"),
     "a subclass": (Price, Premium(cents=5, perks="hunter2"), Price(cents=5), "Premium"),
@@ -312,6 +333,7 @@ REFUSALS = {
     "a zone beside a class of its own": (tuple[Id, datetime], (Id(7), NOON), "of type Id,"),
     "a class that its validator changes": (Annotated[Id, AfterValidator(lambda id: Id(0))], Id(7), "of type Id,"),
     "an excluded field with no default": (Login, Login(password="hunter2"), "Login whose field password"),
+    "the same in a dataclass": (Pin, Pin("hunter2"), "Pin whose field digits"),
     "a list that holds itself": (list, LOOP, "holds itself"),
 }
 
