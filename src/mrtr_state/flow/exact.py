@@ -30,6 +30,7 @@ from ..core.protocol import Json
 _BYTES: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_PLAINER: tuple[Any, ...] = (*_BYTES.values(), *_COLLECTIONS.values(), deque, int, float)
 _TIMES: dict[str, Any] = {"datetime": datetime, "time": time}
 _OF_TIME = (datetime, time, timedelta)
 _FROM_TEXT: dict[type, Callable[[str], object]] = {
@@ -186,7 +187,7 @@ class ExactForm:
             return self._write(_fields(value, value))
         if isinstance(value, Enum):
             return self._write(value.value)
-        for plainer in (*_BYTES.values(), *_COLLECTIONS.values(), deque, int, float):
+        for plainer in _PLAINER:
             if isinstance(value, plainer):
                 return self._write(plainer(value))
         if not isinstance(value, Iterator):  # To look into one would use it up.
@@ -270,7 +271,9 @@ def _read_instance(kind: Any, contents: Any, classes: Mapping[str, type]) -> Any
         instance, names = _model_of(kind, fields, others, contents.get("unset", ())), list(kind.model_fields)
     else:
         instance, names = _dataclass_of(kind, fields | others), [field.name for field in dataclasses.fields(kind)]
-    if missing := [name for name in names if not hasattr(instance, name)]:
+    missing = [name for name in names if not hasattr(instance, name)]
+    missing += [name for name, field in _excluded(kind).items() if field.is_required()]
+    if missing:
         raise Unkeepable(f"a {kind.__qualname__} whose field {missing[0]} is not stored, and has no default")
     return instance
 

@@ -127,3 +127,18 @@ def test_a_policy_that_forgets_a_protection_of_the_default_is_named_at_start(set
 def test_only_a_fixed_default_with_a_protection_can_be_forgotten(default, caplog):
     Guard(policy=default, policies={"purge": Policy(retain=3600)})
     assert "leaves out" not in caplog.text
+
+
+def test_an_async_label_is_refused():
+    async def label(call): ...
+
+    with pytest.raises(TypeError, match="plain function"):
+        Policy(label=label)
+
+
+async def test_a_label_that_raises_does_not_fail_the_call(desk, caplog):
+    desk.configure(policy=Policy(label=lambda call: call.arguments["order"]))
+    assert ((await desk.leg(rounds=0, idempotency_key="k")).text, "label raised KeyError" in caplog.text) == (
+        "effect 0",
+        True,
+    )
