@@ -291,7 +291,7 @@ def _dataclass_of(kind: Any, attributes: Json) -> Any:
 def _model_of(kind: type[BaseModel], fields: Json, private: Json, unset: list[str]) -> Any:
     # This runs a model's own `model_post_init`, which must not change the fields a second time.
     given = copy.deepcopy(fields) if kind.__pydantic_post_init__ else fields
-    model = kind.model_construct(**given)
+    model = kind.model_construct(**{name: item for name, item in given.items() if name != "cls"})
     vars(model).update({name: item for name, item in fields.items() if name in kind.model_fields})
     object.__setattr__(model, "__pydantic_fields_set__", set(fields) - set(unset))
     for name in private.keys() & kind.__private_attributes__.keys():

@@ -13,10 +13,10 @@ import json
 import typing
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from ..core.telemetry import log
 from . import exact
@@ -37,6 +37,8 @@ class Codec:
         # A model takes no config from outside; a tuple around it does.
         self._adapter: TypeAdapter[tuple[Any]] = TypeAdapter(tuple[annotation], config=_LOSSLESS)
         self._classes = exact.classes_in(self._adapter.core_schema)
+        is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+        self._members = typing.get_args(annotation) if is_union else (annotation,)
         self.masks = "'writeOnly': True" in repr(self._adapter.json_schema())
 
     def dump(self, value: object) -> str:
@@ -89,9 +91,11 @@ class Codec:
         return self._adapter.validate_python((copy.deepcopy(value),), strict=strict, by_alias=True, by_name=True)[0]
 
     def _fits(self, value: object, made: ExactForm) -> bool:
-        """Even strict validation makes a model of a dict, so the instances are counted."""
+        """Even strict validation makes a model of a dict and a float of a `Decimal`, so instances are counted."""
+        if isinstance(value, BaseModel) and type(value) in self._members:
+            return True  # Its validators might refuse their own output.
         with contextlib.suppress(Exception):
-            return self._form(self._validated(value, strict=True)).instances <= made.instances
+            return self._form(self._validated(value, strict=True)).instances == made.instances
         return False
 
     def _converted(self, value: object, made: ExactForm, text: str) -> object:
@@ -120,13 +124,15 @@ def _is_kept(made: ExactForm, back: ExactForm | None) -> bool:
     if back is None:
         return False
     if made.foreign and back.foreign:
-        return made.tree == back.tree and all(map(_is_among, made.opaque, itertools.repeat(back.opaque)))
+        return made.tree == back.tree and _are_among(made.opaque, back.opaque)
     return made.text == back.text and (made.unset == back.unset or bool(made.left_out))
 
 
-def _is_among(part: object, others: list[object]) -> bool:
+def _are_among(parts: list[object], others: list[object]) -> bool:
+    """A set may have changed their order."""
+    comparable = (part for part in parts if type(part).__eq__ is not object.__eq__)
     with contextlib.suppress(Exception):  # Not everything can be compared.
-        return type(part).__eq__ is object.__eq__ or part in others
+        return parts == others or all(part in others for part in comparable)
     return True
 
 

@@ -41,6 +41,21 @@ class Taxed(BaseModel):
         return self
 
 
+class Small(BaseModel):
+    cents: int
+
+    @model_validator(mode="after")
+    def _convert(self):
+        assert self.cents < 100
+        self.cents *= 100
+        return self
+
+
+class Pupil(BaseModel):
+    born: datetime
+    cls: str
+
+
 class Stamped(BaseModel):
     stamps: list[str]
 
@@ -149,6 +164,8 @@ EXACT = {
     "a field's validator": (Price, Price(cents=5)),
     "a validator that refuses its own output": (Capped, Capped(cents=5)),
     "a model's validator": (Taxed, Taxed(cents=100)),
+    "a model's validator that refuses its own output": (Small | None, Small(cents=5)),
+    "a field named cls": (Pupil, Pupil(born=NOON, cls="4b")),
     "model_post_init": (Stamped, Stamped(stamps=[])),
     "a serializer": (Rounded, Rounded(share=0.123)),
     "an annotated int": (Cents, 500),
@@ -190,6 +207,7 @@ EXACT = {
     "a deque": (deque[Price], deque([Price(cents=5)], 3)),
     "other mappings": (Any, [OrderedDict(b=1, a=2), Counter("aab")]),
     "odd floats": (tuple[Rounded, Any], (Rounded(share=float("nan")), [float("-inf"), -0.0])),
+    "odd floats beside bytes": (Any, [float("nan"), float("inf"), -0.0, RAW]),
     "decimals": (Any, [Decimal("1.50"), Decimal("NaN"), Decimal("1E+3")]),
     "other numbers": (Any, [Fraction(1, 3), 1 + 2j, 10**30]),
     "other plain types": (Any, [UUID(int=7), Path("a/b"), timedelta(-1, 2, 3), pydantic.HttpUrl("https://a.example")]),

@@ -246,6 +246,7 @@ CONVERSIONS = {
     "a text in a dataclass": (Row, Row("2027-01-02"), Row(date(2027, 1, 2))),
     "a text under int": (int, "7", 7),
     "a date under str": (str, date(2027, 1, 2), "2027-01-02"),
+    "a Decimal under float": (float, Decimal("1.5"), 1.5),
     "a float under Decimal": (Decimal, 1.5, Decimal("1.5")),
 }
 
