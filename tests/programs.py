@@ -9,6 +9,8 @@ import pytest
 from examples.rig.processes import ROOT
 
 LAST_RELEASE = "5b76cd9"
+NOT_THIS_CHECKOUT = {"PYTHONPATH": ""}
+"""For the environment of an earlier release's process."""
 _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
     "redis-cli": "apt install redis-server, or brew install redis",

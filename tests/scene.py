@@ -13,7 +13,7 @@ import aiohttp
 from examples.rig import processes
 from examples.rig.wire import Reply, accept, request
 from tests.desk import KEY
-from tests.programs import python_with
+from tests.programs import LAST_RELEASE, NOT_THIS_CHECKOUT, python_with
 from tests.tellers import until
 
 WITH_TASKS = {"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
@@ -39,22 +39,30 @@ class Scene:
         self.env["SCENE_POLICY"] = json.dumps(policy)
         if way == "proxy":
             self._upstream = self._stack.enter_context(processes.python("tests.servers.depot", env=self.env)).ready()
-            self.worker = self.another_proxy()
+            self.worker = self.another_proxy(options)
             return
         command = [sys.executable, "-m", "mrtr_state", "wrap", *options, "--", sys.executable, "tests/servers/depot.py"]
-        env = os.environ | self.env | ({} if options is RULES else {"MRTR_STATE_KEYS": ""})
+        env = os.environ | self.env | ({} if "--guard" in options else {"MRTR_STATE_KEYS": ""})
         self._wrap = await asyncio.create_subprocess_exec(*command, stdin=-1, stdout=-1, cwd=processes.ROOT, env=env)
         self._stack.push_async_callback(self._wrap.wait)
         self._stack.callback(self._wrap.stdin.close)
 
-    def another_proxy(self):
-        proxy = processes.python("mrtr_state", "proxy", self._upstream.url, *RULES, env=self.env)
+    def another_proxy(self, options=RULES):
+        proxy = processes.python("mrtr_state", "proxy", self._upstream.url, *options, env=self.env)
         return self._stack.enter_context(proxy).ready()
 
     def start_a_cashier(self, queue, *, mode="optional", release="tasks", **policy):
         env = self.env | {"SCENE_QUEUE": queue, "SCENE_MODE": mode, "SCENE_POLICY": json.dumps(policy)}
+        env |= NOT_THIS_CHECKOUT if release == LAST_RELEASE else {}
         cashier = processes.python("tests.servers.cashier", env=env, exe=python_with(release))
         self.worker = self._stack.enter_context(cashier).ready()
+        return self.worker
+
+    def start_a_refund_desk(self, framework, *, release=None, **policy):
+        env = self.env | {"SCENE_POLICY": json.dumps(policy)} | (NOT_THIS_CHECKOUT if release else {})
+        exe = python_with(release) if release else sys.executable
+        desk = processes.python("tests.servers.refund_desk", framework, env=env, exe=exe)
+        self.worker = self._stack.enter_context(desk).ready()
         return self.worker
 
     async def restart_once_dead(self):
@@ -88,7 +96,8 @@ class Scene:
 
     def operator(self, *words):
         env = os.environ | self.env | {"MRTR_STATE_STORE": f"sqlite:///{self.folder}/state.db"}
-        return subprocess.run([sys.executable, "-m", "mrtr_state", *words], env=env, capture_output=True, text=True)
+        command = [sys.executable, "-m", "mrtr_state", *map(str, words)]
+        return subprocess.run(command, env=env, cwd=processes.ROOT, capture_output=True, text=True)
 
     def stuck(self):
         return [json.loads(line) for line in self.operator("list", "--stuck", "--json").stdout.splitlines()]

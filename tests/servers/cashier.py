@@ -9,7 +9,7 @@ import os
 from datetime import timedelta
 
 import uvicorn
-from docket import Timeout
+from docket import Retry, Timeout
 from fastmcp import FastMCP
 from fastmcp.utilities.tasks import TaskConfig
 from fastmcp_tasks import TasksExtension
@@ -70,6 +70,15 @@ async def hurry(flow: Flow, idempotency_key: str = "", limit: Timeout = Timeout(
     await flow.ensure("hold", act, "hold")
     await flow.step("pay", act, "pay")
     return "Paid"
+
+
+@server.tool(task=True)
+@interactive(resume=True)
+async def give_up(flow: Flow, idempotency_key: str = "", retry: Retry = Retry(attempts=2)) -> str:  # noqa: B008
+    await flow.step("hold", act, "hold")
+    flow.on_failure(flow.ensure, "release", act, "release")
+    await act("attempt")
+    raise ConnectionError
 
 
 @server.tool(task=True)

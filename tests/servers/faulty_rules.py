@@ -52,12 +52,13 @@ def next_fault():
     return kind
 
 
-guard = Guard.from_env(
-    store=FaultyStore(str(SCENE / "state.db")),
-    audience="depot",
-    principal=lambda call: call.meta.get("example/user"),
-    policy=Policy(**json.loads(os.environ["SCENE_POLICY"])),
-    clock=lambda: time.time() + float((SCENE / "clock").read_text()),
-    lease=1,
-    wait=3,
-)
+SETTINGS = {
+    "store": FaultyStore(str(SCENE / "state.db")),
+    "audience": "depot",
+    "principal": lambda call: call.meta.get("example/user"),
+    "policy": Policy(**json.loads(os.environ["SCENE_POLICY"])),
+    "clock": lambda: time.time() + float((SCENE / "clock").read_text()),
+    "lease": 1,
+    "wait": 3,
+}
+guard = Guard.from_env(**SETTINGS)

@@ -17,7 +17,7 @@ from pydantic import Field
 from examples.rig.serving import bearer_auth, port
 from mrtr_state import protect
 from mrtr_state.adapters.asgi import GuardMiddleware
-from tests.servers.teller_steps import refund
+from tests.servers.teller_steps import payout, refund
 
 FORM = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
 Count = Annotated[int | None, Field(le=8)]
@@ -72,6 +72,7 @@ def decorated(server, context):
 
     if os.environ.get("TELLER_STEPS"):
         server.tool()(refund)
+        server.tool()(payout)
     return server
 
 
@@ -95,6 +96,11 @@ def low_level():
 
         if params.name == "refund":
             return say(await refund(**params.arguments))
+        if params.name == "payout":
+            try:
+                return say(await payout(**params.arguments))
+            except TimeoutError:
+                return say("The bank timed out.", True)
         try:
             return say(os.urandom(4).hex()) if params.name == "peek" else await run(ctx, params, params.arguments, say)
         except RuntimeError as error:

@@ -10,7 +10,7 @@ from examples.rig.wire import VERSION
 from mrtr_state import Call
 from tests.servers.teller import work
 from tests.servers.teller_rules import guard
-from tests.servers.teller_steps import refund
+from tests.servers.teller_steps import payout, refund
 
 COUNT = {"type": "object", "properties": {"count": {"type": "integer", "maximum": 8}}}
 TOOLS = {
@@ -41,6 +41,11 @@ async def handler(call):
         return say(call, os.urandom(4).hex())
     if call.name == "refund":
         return say(call, await refund(**call.arguments))
+    if call.name == "payout":
+        try:
+            return say(call, await payout(**call.arguments))
+        except TimeoutError:
+            return say(call, "The bank timed out.", isError=True)
     arguments = call.arguments or {"tag": call.name.removeprefix("note://")}
     try:
         done = await work(state=call.state, answers=call.answers, progress=lambda _: asyncio.sleep(0), **arguments)

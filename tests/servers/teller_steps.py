@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from mrtr_state import Flow, interactive
+from mrtr_state import Flow, NoEffect, interactive
 
 
 def note(tag: str, number: int) -> bool:
@@ -36,3 +36,20 @@ async def refund(flow: Flow, tag: str, hang: int, idempotency_key: str) -> str:
     await flow.ensure("pay", act, tag, 3, hang)
     await flow.step("mail", act, tag, 4, hang)
     return "Refunded."
+
+
+async def bank(tag: str, fails: str) -> None:
+    if fails == "declines":
+        raise NoEffect("Declined.")
+    if note(tag, 3):
+        raise TimeoutError
+
+
+@interactive(resume=True)
+async def payout(flow: Flow, tag: str, fails: str, hang: int, idempotency_key: str) -> str:
+    """The undo of an effect is its negative."""
+    for number in (1, 2):
+        await flow.step(f"do {number}", act, tag, number, hang)
+        flow.on_failure(flow.ensure, f"undo {number}", act, tag, -number, hang)
+    await (flow.step if fails == "times out for good" else flow.ensure)("pay", bank, tag, fails)
+    return "Paid."

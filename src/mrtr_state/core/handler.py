@@ -5,8 +5,10 @@ from contextvars import ContextVar
 
 from .callbacks import is_cancelled
 from .idempotency import as_accepted
-from .ledger.ledger import known_as
+from .ledger.claims import LegStart
+from .ledger.ledger import known_as, progress
 from .ledger.moves import LegResult
+from .ledger.records import Checkpoint
 from .protocol import Effect, InnerRefusal, Json, NoEffect, NotRun, Refused, jsontext, limits, outcomes, replace
 from .questions import Asking, refuse
 from .request import FlowReport, Leg
@@ -17,6 +19,8 @@ from .validation.schemas import BadQuestion
 
 # The other reasons speak of a record. From inside a handler, that is not this call's record.
 _A_HANDLERS_OWN = ("forbidden", "declined", "invalid_answer", "too_large", "outcome_unknown")
+
+UNFINISHED = "The call is unfinished."
 
 current_leg: ContextVar[Leg | None] = ContextVar("mrtr_state.leg", default=None)
 """Frameworks pass nothing of ours to a handler or back, so the leg travels beside them."""
@@ -60,7 +64,8 @@ async def run_handler(leg: Leg) -> LegResult:
 def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:
     """The framework's words for a failure stay. What the flow knows of it follows them."""
     assert failed.reply
-    is_stuck = report.is_stuck or bool(report.asking and report.undos)  # Its question could not be sent.
+    could_not_ask = report.asking is not None
+    is_stuck = report.is_stuck or (could_not_ask and (report.undos > 0 or report.has_doubt))
     remarks, reason, error = [report.remark], None, failed.error
     if report.invites_retry:
         remarks.append(str(Refused("retry_later")))
@@ -71,6 +76,19 @@ def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:
         remarks.append(known_as(leg.claim.flow))
     reply = outcomes.with_remark(failed.reply, " ".join(filter(None, remarks)), reason)
     return replace(failed, reply=reply, error=error, is_stuck=is_stuck)
+
+
+def without_its_flow(start: LegStart, result: LegResult) -> LegResult:
+    """No `@interactive` handler has run in this leg, so a failure has dealt with nothing that earlier legs left."""
+    if not (start.claim and result.reply and outcomes.is_failure(result.reply)):
+        return result
+    if start.checkpoint and start.checkpoint.state:
+        remark = f"{UNFINISHED} {progress(start.dead)} {known_as(start.claim.flow)}"
+        return replace(result, reply=outcomes.with_remark(result.reply, remark, None), resumable=True)
+    if not start.continuation.needs_its_handler:
+        return result
+    start.claim.note(lambda: Checkpoint(b"", None, undos=start.continuation.undos))
+    return replace(result, reply=outcomes.with_remark(result.reply, known_as(start.claim.flow), None), is_stuck=True)
 
 
 def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:
@@ -143,7 +161,7 @@ def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
         return LegResult(outcomes.crash(), max(report.effect, Effect.UNKNOWN))
     except Refused as refused:
         return refuse(leg.call, refused, report.effect)
-    continuation = Continuation(leg.seed, encoded, questions, tries=asking.tries, undos=report.undos).after(
-        report.effect
+    continuation = Continuation(
+        leg.seed, encoded, questions, tries=asking.tries, undos=report.undos, has_doubt=report.has_doubt
     )
-    return LegResult(reply, report.effect, continuation, rejected=report.rejected)
+    return LegResult(reply, report.effect, continuation.after(report.effect), rejected=report.rejected)

@@ -14,7 +14,7 @@ from typing import Any
 from .admission import admit, authorize, identify, log_invalid_token, with_tool
 from .audit import Audit
 from .config import Config
-from .handler import run_handler
+from .handler import run_handler, without_its_flow
 from .idempotency import record_info
 from .ledger.claims import LegStart
 from .ledger.moves import LegResult
@@ -122,16 +122,11 @@ async def run_leg(request: Request, extensions: Sequence[Extension], start: LegS
         for extension in reversed(extensions):
             proceed = partial(extension.around_leg, leg, proceed)
         result = await proceed()
-        return _without_its_undos(result) if start.continuation.undos and not leg.report else result
+        return result if leg.report else without_its_flow(start, result)
     except Exception as error:
         if leg.stage != "before the handler":
             raise
         return LegResult(None, Effect.NOT_REACHED, error=error)
-
-
-def _without_its_undos(result: LegResult) -> LegResult:
-    """The handler has not run. If the flow ends here, nothing has undone its steps."""
-    return replace(result, is_stuck=True) if result.reply and outcomes.is_failure(result.reply) else result
 
 
 async def _judge(leg: Leg) -> LegResult | None:

@@ -1,6 +1,6 @@
 """The end of a leg whose handler has raised: its fate by the table of failures, its undos, and its report."""
 
-from ..core.handler import as_failure
+from ..core.handler import UNFINISHED, as_failure
 from ..core.ledger.failures import Failure, Fate, fate
 from ..core.protocol import Declined, Effect, NoEffect, Refused, outcomes, replace
 from ..core.request import FlowReport
@@ -32,8 +32,7 @@ class Failing:
             report = self._report(verdict)
         if isinstance(error, OURS):
             tells_steps = verdict in (Fate.STAY, Fate.UNDO) or not isinstance(error, NoEffect)
-            is_of_an_action = isinstance(error, NoEffect) and error.inner
-            return self._with_reply(report, apology, tells_steps=tells_steps, may_have_acted=is_of_an_action)
+            return self._with_reply(report, apology, tells_steps=tells_steps, may_have_acted=_is_of_an_action(error))
         if verdict in (Fate.STAY, Fate.UNDO):
             return replace(report, remark=wording.sentences(self._journal.history(), report.remark))
         return report
@@ -51,13 +50,14 @@ class Failing:
         has_replayed = not replayer.has_skipped_a_step
         had_no_effect = step is not None and not step.may_have_acted
         may_pass = step is not None and step.may_pass and request.retried_by == "its client"
+        says_unknown = isinstance(error, Refused) and as_failure(error).reason == "outcome_unknown"
         undos = replayer.undos
         return Failure(
             has_acted=is_taken_over or journal.effect() is Effect.STARTED,
-            is_refusal=had_no_effect or _is_refusal(error),
+            is_refusal=not says_unknown and (had_no_effect or isinstance(error, OURS)) and not _is_of_an_action(error),
             sent_nothing=may_pass and step is not None and step.was_not_sent and not self._steps.has_run,
             stopped_short=is_taken_over and not has_replayed,
-            is_in_doubt=bool(journal.in_doubt()),
+            is_in_doubt=says_unknown or bool(journal.in_doubt()),
             may_try_again=may_pass and self._steps.can_resume,
             queue_will_retry=request.retried_by == "a queue" and not isinstance(error, OURS),
             undos_are_due=bool(journal.undos_left())
@@ -95,12 +95,14 @@ class Failing:
             return FlowReport(Effect.NONE, is_certain=self._steps.failure is not None)
         if verdict is Fate.RETRY and is_keyed:
             return FlowReport(Effect.STARTED, resumable=True, invites_retry=True)
+        if verdict is Fate.RETRY and self._leg.request.retried_by == "a queue":
+            return FlowReport(Effect.STARTED, resumable=True)
         if verdict is Fate.END and not journal.undos_left():
             return FlowReport(journal.effect())
         remark = wording.sentences(
             wording.doubt(journal.in_doubt()),
             wording.NOT_UNDONE if verdict is Fate.END else "",
-            wording.UNFINISHED if verdict in (Fate.STAY, Fate.RETRY) else "",
+            UNFINISHED if verdict in (Fate.STAY, Fate.RETRY) else "",
         )
         self._log_stuck(verdict)
         return FlowReport(Effect.STARTED, resumable=verdict in (Fate.STAY, Fate.RETRY), is_stuck=True, remark=remark)
@@ -136,7 +138,6 @@ class Failing:
         return replace(report, reply=reply, is_stuck=report.is_stuck or is_unknown)
 
 
-def _is_refusal(error: Exception) -> bool:
-    if isinstance(error, Refused):
-        return as_failure(error).reason != "outcome_unknown"
-    return isinstance(error, OURS) and not (isinstance(error, NoEffect) and error.inner)
+def _is_of_an_action(error: Exception) -> bool:
+    """A `NoEffect` that has left a `Guard.once` says nothing of the handler around it."""
+    return isinstance(error, NoEffect) and error.inner

@@ -51,7 +51,7 @@ class Replayer:
         return not self._unreached.isdisjoint(self.journal.steps())
 
     async def undo(self) -> None:
-        """Run the undos that are left, up to one that raises or leaves a step in doubt."""
+        """Run the undos, up to one that raises or leaves a step in doubt."""
         for callback in self.undos.newest_first():
             sequencer = CallSequencer()
             reset = _undoing.set((self, sequencer))
@@ -62,8 +62,13 @@ class Replayer:
                 await sequencer.close()
                 if sequencer.pending:
                     raise sequencer.pending
-            if sequencer.forgot_await or not self._used.isdisjoint(self.journal.in_doubt()):
+            is_last = self.journal.undos_left() == 1
+            leaves_a_doubt = any(is_last or key in self._used for key in self._unsettled_doubts())
+            if sequencer.forgot_await or leaves_a_doubt:
                 return
+
+    def _unsettled_doubts(self) -> set[str]:
+        return {key for key in self.journal.in_doubt() if not self.journal.notes[key].ruled}
 
     def reach(self, key: str, kind: Kind) -> JournalEntry | None:
         if not isinstance(key, str):
@@ -185,6 +190,8 @@ class Replayer:
         if not self.leg.request.single_use_ledger:
             raise FlowError(f"Step {key!r} needs single use: a store, and a policy without single_use=False.")
         self._stop_if_failing()
+        if self.is_undoing and not self._unsettled_doubts() <= self._used:
+            raise FlowError(f"Step {key!r} was reached, but an undo has skipped its step in doubt.")
         if not (self.sequencer.cleaning_up or self.is_undoing):
             self._check_nothing_skipped(f"Step {key!r} was reached", excused=False)
         while self._unsettled:

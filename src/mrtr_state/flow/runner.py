@@ -9,7 +9,7 @@ from typing import Any
 from ..core.admission import with_tool_if_known
 from ..core.callbacks import despite_cancellation
 from ..core.leg import ask_at_once
-from ..core.protocol import CannotAsk, Effect, Refused, limits, missing_capabilities, outcomes, replace
+from ..core.protocol import CannotAsk, Effect, NoEffect, Refused, limits, missing_capabilities, outcomes, replace
 from ..core.request import FlowReport, Leg
 from ..core.telemetry import log
 from .failing import Failing
@@ -55,8 +55,8 @@ class FlowRunner:
         try:
             self._load()
         except FlowError as error:
-            has_undos = leg.start.continuation.undos > 0
-            leg.report = FlowReport(Effect.STARTED, outcomes.failure(leg.call, str(error)), is_stuck=has_undos)
+            is_stuck = leg.start.continuation.needs_its_handler or leg.start.checkpoint is not None
+            leg.report = FlowReport(Effect.STARTED, outcomes.failure(leg.call, str(error)), is_stuck=is_stuck)
             return self._leave(leg.report, error)
         steps = Steps(leg, self._journal, resume=self._resume)
         try:
@@ -64,7 +64,8 @@ class FlowRunner:
             return await (self._finish_failing(steps) if self._journal.failing else self._go_forward(steps))
         finally:
             effect = self._report.effect if self._report.is_certain else self._journal.effect()
-            leg.report = replace(self._report, effect=effect, rejected=self._rejected, undos=self._journal.undos_left())
+            undos, has_doubt = self._journal.undos_left(), bool(self._journal.in_doubt())
+            leg.report = replace(self._report, effect=effect, rejected=self._rejected, undos=undos, has_doubt=has_doubt)
             steps.note()
 
     def _load(self) -> None:
@@ -135,10 +136,23 @@ class FlowRunner:
         except Refused as refused:
             if refused.reason != "store_unavailable":
                 raise
-            return Halt(Refused("in_progress", "The answer could not be recorded, so it was not acted on."))
+            return self._unrecorded(refused)
         return None
 
+    def _unrecorded(self, refused: Refused) -> Halt:
+        """The audit hook has not taken an answer. Without a claim, to send the call again would repeat its steps."""
+        if self._journal.effect() is Effect.NONE:
+            return Halt(refused)
+        detail = "The answer could not be recorded, so it was not acted on."
+        if not self._leg.claim:
+            raise NoEffect(detail)
+        return Halt(Refused("in_progress", detail))
+
     def _interrupted(self, interruption: Halt | Pending) -> Any:
+        if isinstance(interruption, Halt) and interruption.why.reason == "store_unavailable":
+            refusal = outcomes.refusal(self._leg.call, interruption.why)
+            self._report = FlowReport(Effect.NOT_REACHED, refusal, is_certain=True)
+            return self._leave(self._report, interruption.why)
         if isinstance(interruption, Halt):
             self._report = FlowReport(Effect.STARTED, halt=interruption.why)
         else:

@@ -30,8 +30,12 @@ class Undos:
         return len(self._added) >= self._journal.undos_added
 
     def newest_first(self) -> Iterator[Undo]:
-        """Those that are left. Each counts as run once the next is asked for."""
+        """Each counts as run once the next is asked for.
+
+        Those of an earlier leg are replayed too, since helpers that run beside each other may add theirs in any order.
+        """
         journal = self._journal
+        journal.undos_run = 0
         while journal.undos_left():
             yield self._added[journal.undos_added - journal.undos_run - 1]
             journal.undos_run += 1

@@ -6,7 +6,6 @@ from ..core.protocol import Declined, Refused
 
 UNDONE = "What it had done has been undone."
 NOT_UNDONE = "What it had done has not all been undone."
-UNFINISHED = "The call is unfinished."
 NOT_SENT = "Its database could not be reached. It is safe to send the same request again."
 
 _WHY = {

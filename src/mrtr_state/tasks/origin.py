@@ -34,6 +34,12 @@ class Origins:
         await keep_for(self._records, (await self._runs.latest(task.id, task)).key, with_margin(lifetime))
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
 
+    async def explained(self, task: Task, failure: Json) -> Json:
+        """With which step may have acted, unless it says so already."""
+        remark = (await self._runs.latest(task.id, task)).remark
+        is_told = outcomes.is_unknown(failure) or remark in failure.get("error", {}).get("message", "")
+        return failure if is_told else outcomes.with_remark(failure, remark, None)
+
     async def keep_result(self, task: Task, reply: Json) -> None:
         """From now on, a retry gets the result in place of the handle."""
         run = await self._runs.latest(task.id, task) if outcomes.is_failure(reply) else None

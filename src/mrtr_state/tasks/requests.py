@@ -225,6 +225,9 @@ class TaskRequest:
         final = final_reply(shown)
         if final and (task.state.flow or outcomes.is_failure(final)):
             with contextlib.suppress(Refused):  # The next poll or retry tries again.
+                if outcomes.is_failure(final) and self._transport.has_guarded_worker:
+                    final = await self._origins.explained(task, final)
+                    shown = shown | final
                 await self._origins.keep_result(task, final)
         return shown
 

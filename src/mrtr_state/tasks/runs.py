@@ -39,6 +39,15 @@ class Run(Value, frozen=True):
         """Whether the guard has ended it, so that any delivery of it gets `outcome_unknown`."""
         return self.record is not None and self.record.handle_in_doubt
 
+    @property
+    def remark(self) -> str:
+        """What the guard knows of its failure. Of a function that raises, the queue has only the exception."""
+        reply, plain = self.reply or {}, outcomes.crash()["error"]["message"]
+        if self.is_stopped and self.record and self.record.checkpoint:
+            return progress(self.record)
+        message: str = reply.get("error", {}).get("message", "")
+        return message.removeprefix(plain).strip() if message.startswith(plain) else ""
+
 
 class Runs:
     def __init__(self, tasks: TaskRecords, records: Records) -> None:

@@ -51,8 +51,29 @@ async def test_free_refuses_a_task_that_failed_in_its_second_step(scene, redis_u
     scene.start_a_cashier(redis_url)
     scene.mishap("fails in pay")
     assert (await scene.result(await scene.call(KEYED))).result["isError"]
-    failed = [line.split()[0] for line in scene.operator("list").stdout.splitlines() if " failed " in line]
-    assert ["Step 'hold' has finished" in scene.operator("free", id).stderr for id in failed] == [True, True]
+    (stuck,) = scene.stuck()
+    assert "Step 'hold' has finished" in scene.operator("free", stuck["record"]).stderr
+
+
+async def test_a_task_that_failed_says_which_step_may_have_acted(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("fails in pay")
+    assert "Step 'pay' may have acted." in (await scene.result(await scene.call(KEYED))).text
+
+
+async def test_a_task_undoes_once_on_the_queues_last_attempt(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    assert (await scene.result(await scene.call(KEYED, tool="give_up"))).result["isError"]
+    assert (scene.effects, scene.stuck()) == (["hold", "attempt", "attempt", "release"], [])
+
+
+async def test_a_task_that_dies_in_its_undo_finishes_it(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    scene.mishap("dies before release")
+    handle = await scene.call(KEYED, tool="give_up")
+    await scene.restart_once_dead()
+    assert "has been undone" in (await scene.result(handle)).text
+    assert ([effect for effect in scene.effects if effect != "attempt"], scene.stuck()) == (["hold", "release"], [])
 
 
 @pytest.mark.parametrize(

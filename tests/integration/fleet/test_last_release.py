@@ -11,7 +11,7 @@ import pytest
 from examples.rig import processes
 from examples.rig.wire import accept
 from tests.desk import unmarked
-from tests.programs import LAST_RELEASE, python_with
+from tests.programs import LAST_RELEASE, NOT_THIS_CHECKOUT, python_with
 from tests.tellers import Tellers, until
 
 FIRST_RELEASE = "release"  # 75db2dc, which has no gate, no checkpoints and no PostgreSQL
@@ -28,9 +28,10 @@ def fleet(request, tmp_path_factory, backend):
     fleet, pythons = Tellers(folder, store), {"old": python_with(release), "new": sys.executable}
     fleet.release = release
     env = fleet.env | {"CLERK_BACKEND": backend}
+    paths = {"old": NOT_THIS_CHECKOUT, "new": {}}
     try:
         fleet.by_age = {
-            age: fleet.enter_context(processes.python("tests.servers.clerk", env=env, exe=exe))
+            age: fleet.enter_context(processes.python("tests.servers.clerk", env=env | paths[age], exe=exe))
             for age, exe in pythons.items()
         }
         yield fleet
@@ -50,7 +51,8 @@ def yes(key):
 @pytest.mark.parametrize("release", [FIRST_RELEASE, LAST_RELEASE])
 def test_the_old_worker_does_not_run_this_checkout(release):
     command = [python_with(release), "-c", "import mrtr_state; print(mrtr_state.__file__)"]
-    assert f".tools/{release}/" in subprocess.check_output(command, cwd=processes.ROOT, text=True)
+    env = os.environ | NOT_THIS_CHECKOUT
+    assert f".tools/{release}/" in subprocess.check_output(command, cwd=processes.ROOT, env=env, text=True)
 
 
 @pytest.mark.parametrize("keyed", [False, True])

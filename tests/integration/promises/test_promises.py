@@ -1,10 +1,11 @@
-"""Promises 1 to 9 of SECURITY.md, on every way in: two worker processes on one Redis. `test_tasks.py` has the tenth.
+"""The promises of SECURITY.md, on every way in: two worker processes on one Redis. `test_tasks.py` has the tenth.
 
 They share a file so that each fleet starts once, also where the files are spread over several test processes.
 """
 
 import asyncio
 import contextlib
+import os
 import re
 import sqlite3
 import subprocess
@@ -470,3 +471,39 @@ class TestPromise9Recovery:
         settle = [sys.executable, "-m", "mrtr_state", "settle", record, "mail", "--ran", "null"]
         subprocess.run(settle, env=tellers.env, check=True)
         assert ((await flow.start()).text, flow.effects) == ("Refunded.", [1, 2, 3, 4])
+
+
+@on(SEALED, asgi=NO_STEPS, proxy=NO_STEPS, wrap=NO_STEPS)
+class TestPromise11Failures:
+    """A failed flow is undone or stays listed, and nothing is undone beside a doubt."""
+
+    @staticmethod
+    def payout(tellers, wire, tag, fails, hang=0):
+        return tellers.flow(wire, tag, "payout", fails=fails, hang=hang, idempotency_key=tag)
+
+    @staticmethod
+    def stuck(tellers):
+        command = [sys.executable, "-m", "mrtr_state", "list", "--stuck"]
+        return subprocess.check_output(command, env=os.environ | tellers.env, text=True)
+
+    async def test_a_failed_flow_is_undone_once(self, tellers, wire, tag):
+        flow = self.payout(tellers, wire, tag, "declines")
+        replies = await asyncio.gather(flow.start(on=tellers.a), flow.start(on=tellers.b))
+        assert (["has been undone" in reply.text for reply in replies], flow.effects) == ([True] * 2, [1, 2, -2, -1])
+
+    async def test_nothing_is_undone_beside_a_doubt(self, tellers, wire, tag):
+        flow = self.payout(tellers, wire, tag, "times out")
+        assert ((await flow.start()).reason, flow.effects) == ("retry_later", [1, 2, 3])
+
+    async def test_a_flow_that_ends_in_doubt_stays_listed(self, tellers, wire, tag):
+        flow = self.payout(tellers, wire, tag, "times out for good")
+        record = re.search("[0-9a-f]{64}", (await flow.start()).text)[0]
+        assert (record in self.stuck(tellers), flow.effects) == (True, [1, 2, 3])
+
+    async def test_a_retry_finishes_the_undos_of_a_dead_worker(self, tellers, wire, tag):
+        flow, doomed = self.payout(tellers, wire, tag, "declines", hang=-2), tellers.spare()
+        leg = asyncio.create_task(flow.start(on=doomed))
+        await until(lambda: -2 in flow.effects)
+        doomed.kill()
+        await asyncio.gather(leg, return_exceptions=True)
+        assert ("has been undone" in (await flow.start()).text, flow.effects) == (True, [1, 2, -2, -2, -1])

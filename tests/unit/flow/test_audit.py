@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 from mcp import Client
 from mcp.server import MCPServer
@@ -5,6 +7,7 @@ from mcp.server import MCPServer
 from mrtr_state import Flow, Guard, Policy, interactive, protect
 from tests.clients import User
 from tests.desk import CINDER, says
+from tests.unit.gate.calls import YES
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -83,3 +86,28 @@ async def test_the_hook_does_not_hear_of_a_leg_that_was_given_back(desk, heard):
     with pytest.raises(ZeroDivisionError):
         await desk.leg(await desk.token(), CINDER)
     assert heard == ["question"]
+
+
+async def test_an_event_has_its_time(desk, clock):
+    desk.configure(audit=(events := []).append)
+    await desk.token()
+    assert [event.time for event in events] == [datetime.fromtimestamp(clock.wall(), UTC)]
+
+
+@pytest.mark.parametrize(("gated", "answers"), [(False, CINDER), (True, YES)])
+async def test_an_answer_waits_until_a_required_hook_takes_it(desk, gated, answers):
+    failures = [OSError()]
+
+    def hook(event):
+        if event.kind == "answer" and failures:
+            raise failures.pop()
+
+    desk.configure(audit=hook, audit_required=True, policy=Policy(confirm=gated))
+    token = await desk.token(rounds=int(not gated))
+    assert ((await desk.leg(token, answers, rounds=int(not gated))).reason, desk.effects) == ("store_unavailable", [])
+    assert (await desk.leg(token, answers, rounds=int(not gated))).text == "effect 0"
+
+
+def test_audit_required_needs_a_hook():
+    with pytest.raises(ValueError, match="Pass audit="):
+        Guard(audit_required=True)

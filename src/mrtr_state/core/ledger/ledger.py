@@ -260,7 +260,8 @@ class Ledger:
         """A question goes out only once it is recorded."""
         ticket = os.urandom(TICKET_BYTES)
         record = replace(claim.record, phase="open", ticket=ticket, continuation=continuation, lease=0, answers=None)
-        record, reply = self._with_token(claim.flow, replace(record, checkpoint=summary_of(claim.latest())), reply)
+        record = replace(record, checkpoint=summary_of(claim.latest()), is_stuck=continuation.has_doubt)
+        record, reply = self._with_token(claim.flow, record, reply)
         try:
             if await claim.finish(open_version(ticket), record):
                 return reply

@@ -114,14 +114,14 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     last_flow: bytes = b""
     """Of a repeat window: a digest that tells which flow made its latest call."""
     is_stuck: bool = False
-    """Whether it has ended in a failure that needs a person."""
+    """Whether it has ended in a failure that needs a person, or waits for an answer with a step in doubt."""
     closure: Closure | None = None
 
     @property
     def may_need_a_person(self) -> bool:
         """A leg that is running may die, and then writes nothing more."""
         if self.closure or self.about is None:
-            return False
+            return self.is_stuck
         return self.phase == "running" or self.is_stuck or self.handle_in_doubt
 
     def kept_reply(self) -> Json | None:
@@ -158,7 +158,8 @@ class AssumedRecord(Value, frozen=True):
     @classmethod
     def of(cls, token: Token) -> "AssumedRecord":
         record = Record("open", token.binding, token.retain, token.ticket, token.expires, token.continuation)
-        return cls(open_version(token.ticket), record)
+        has_doubt = token.continuation is not None and token.continuation.has_doubt
+        return cls(open_version(token.ticket), replace(record, is_stuck=True) if has_doubt else record)
 
 
 Known = StoredRecord | AssumedRecord | None

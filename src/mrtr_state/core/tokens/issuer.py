@@ -42,6 +42,8 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     """The version of the repeat window's record, as the last leg found it."""
     undos: int = 0
     """How many are left if the flow ends without its handler."""
+    has_doubt: bool = False
+    """Whether a step of an earlier leg is still in doubt."""
 
     @classmethod
     def new(cls) -> "Continuation":
@@ -52,6 +54,11 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
         if self.begun:
             return Effect.STARTED
         return Effect.NONE if self.harmless else Effect.UNKNOWN
+
+    @property
+    def needs_its_handler(self) -> bool:
+        """Whether a flow that ends without its handler leaves work for a person."""
+        return self.undos > 0 or self.has_doubt
 
     @property
     def is_blank(self) -> bool:
