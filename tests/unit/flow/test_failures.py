@@ -397,7 +397,7 @@ class TestAStuckRecord:
         assert (await order.send()).text == "Ordered."
 
     async def test_the_command_that_free_names_works(self, order, stuck):
-        with pytest.raises(ValueError, match="`mrtr-state (settle|resolve)`") as refusal:
+        with pytest.raises(ValueError, match=r"`mrtr-state (settle|resolve)`") as refusal:
             await order.free()
         doubts = [key for key, state in (await order.show())["steps"].items() if state == "in doubt"]
         await (order.settle(*doubts) if "settle`" in str(refusal.value) else order.resolve())
