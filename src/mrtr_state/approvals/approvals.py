@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ..core.config import Config
 from ..core.policy import check_seconds
 from ..core.protocol import Call
+from . import wording
 from .decisions import Decisions, MayApprove
 from .requests import ApprovalRequests, Found
 
@@ -29,6 +30,7 @@ class ApprovalRequest:
     call: Call
     """It has no headers and no `meta`."""
     text: str
+    """What `approve` returned, after a warning if the same call may have run."""
     link: str
     expires: datetime
 
@@ -76,12 +78,13 @@ class Approvals:
 
     async def pending(self, approver: str | None = None) -> list[ApprovalRequest]:
         """The requests that wait for a decision, the oldest first. With an `approver`, those that this person sees."""
-        return [self._page.described(found) async for found in self._page.decisions.pending(approver)]
+        return [await self._page.described(found) async for found in self._page.decisions.pending(approver)]
 
     async def decide(self, id: str, *, approve: bool, by: str, reason: str = "") -> None:
         """Decide as the page would for the approver `by`, whom you must have authenticated.
 
-        Raises a `ValueError` that says why it cannot be decided, or `Refused` if the store fails.
+        Raises a `ValueError` that says why it cannot be decided, or `Refused` if the store fails. The decision may
+        then have been recorded all the same.
         """
         if not (isinstance(approve, bool) and all(isinstance(text, str) for text in (id, by, reason))):
             raise TypeError("approve must be True or False, and id, by and reason must be strings.")
@@ -121,10 +124,11 @@ class Page:
     def link(self, id: bytes) -> str:
         return f"{self.url}/{id.hex()}"
 
-    def described(self, found: Found) -> ApprovalRequest:
+    async def described(self, found: Found) -> ApprovalRequest:
         approval = found.approval
         expires = datetime.fromtimestamp(approval.until / 1000, UTC)
-        return ApprovalRequest(found.id.hex(), approval.call(), approval.text, self.link(found.id), expires)
+        text = await wording.for_a_chat(self.decisions.requests, approval)
+        return ApprovalRequest(found.id.hex(), approval.call(), text, self.link(found.id), expires)
 
     def server_name(self, config: Config) -> str:
         return config.audience

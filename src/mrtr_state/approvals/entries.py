@@ -1,12 +1,13 @@
 """What approvals keep in the store. Their ids are shorter than a flow's, so `mrtr-state list` passes over them."""
 
 import os
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from ..core.ledger.records import Record, Records
-from ..core.protocol import Call, Value, jsontext
+from ..core.protocol import Call, Refused, Value, jsontext
 from ..core.tokens import Binding, digest, pack
 
 E = TypeVar("E", bound=msgspec.Struct)
@@ -53,6 +54,8 @@ class Approval(msgspec.Struct, frozen=True):
     earlier: EarlierRun | None = None
     notify_at: int | None = 0
     """When `notify` may be called. `None` once that has worked."""
+    ticket: bytes = b""
+    """Random, from the leg that spent it. Only that leg can make it good again."""
 
     @property
     def is_spent(self) -> bool:
@@ -102,7 +105,11 @@ class Entries:
     ) -> Stored[E] | None:
         """`None` if someone else has written since `old` was read."""
         record, version = Record("ended", _NO_BINDING, seconds, approval=pack(entry)), os.urandom(16)
-        found = await self._records.swap(id, old.version if old else None, version, record, claim=unless_doubtful)
+        swap = partial(self._records.swap, id, old.version if old else None, version, record, claim=unless_doubtful)
+        try:
+            found = await swap()
+        except Refused:  # If only the acknowledgement was lost, the swap finds its own version, which is a match.
+            found = await swap()
         return Stored(id, version, entry) if found is True else None
 
     async def remove(self, old: Stored[Any]) -> None:

@@ -5,17 +5,42 @@ A leg that lacks its yes gives its claim back. Its request then waits, and is ad
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from ..core.ledger.background import Background
 from ..core.ledger.moves import LegResult
 from ..core.protocol import Effect, Refused, outcomes, replace
 from ..core.request import Extension, Leg, Proceed, Request
 from .approvals import Page
+from .entries import Approval, State
 from .needs import Need, applies_to, mark_of, need_of
 from .requests import Found
 from .waiting import Wait, Waiters
+
+
+@dataclass(frozen=True, repr=False)
+class _Spend:
+    """One leg's try at spending a yes."""
+
+    yes: Found
+    leg: Leg
+    ticket: bytes
+
+    @property
+    def stopped_with_its_request(self) -> bool:
+        """After a cancellation. A leg with a claim goes on by itself."""
+        return self.leg.claim is None and self.leg.stage == "before the handler"
+
+    async def may_serve_a_takeover(self) -> bool:
+        """Whether another worker could run on this leg's mark, or may have."""
+        if (claim := self.leg.claim) is None:
+            return False
+        seen = await claim.records.read(claim.flow)
+        is_unmarked = seen is None or (seen.record is not None and seen.record.approved_by != self.yes.id)
+        return claim.lost or not is_unmarked
 
 
 @dataclass(repr=False)
@@ -26,7 +51,8 @@ class _Visit:
     has_looked: bool = False
     need: Need | None = None
     yes: Found | None = None
-    spent_by: Leg | None = None
+    last_spent: bytes = b""
+    spend: _Spend | None = None
 
 
 class _Unapproved(Exception):
@@ -47,6 +73,8 @@ class RequireApproval(Extension):
         return proceed()
 
     def around_leg(self, leg: Leg, proceed: Proceed) -> Awaitable[LegResult]:
+        if mark := mark_of(leg):  # The gate may ask a takeover again.
+            return _with_mark(mark, proceed)
         answers_the_gate = leg.start.continuation.is_of_an_extension  # A no to that needs no approval.
         return self._check(leg, proceed) if _is_unmarked(leg) and not answers_the_gate else proceed()
 
@@ -79,14 +107,18 @@ class SpendApproval(Extension):
         try:
             while isinstance((result := await proceed()).error, _Unapproved):
                 assert visit.need
-                if refusal := await wait.for_a_yes(visit.need):
+                if refusal := await wait.for_a_yes(visit.need, visit.last_spent):
                     return refusal
-                visit.has_looked = False
+                visit.has_looked, visit.spend = False, None
+        except asyncio.CancelledError:
+            if visit.spend and visit.spend.stopped_with_its_request:
+                self._background.start(self._give_back(visit.spend))
+            raise
         finally:
             visit.has_left = True
             _visit.reset(reset)
-        if visit.yes and visit.spent_by and result.effect is Effect.NOT_REACHED:
-            await self._give_back(visit.yes.id, visit.spent_by)
+        if visit.spend and result.effect is Effect.NOT_REACHED:
+            await asyncio.shield(self._background.start(self._give_back(visit.spend)))
         return result
 
     async def _spend(self, leg: Leg, proceed: Proceed) -> LegResult:
@@ -108,9 +140,9 @@ class SpendApproval(Extension):
             raise _Unapproved
         if visit.has_left or leg.request.transport.has_hung_up():
             raise _Unapproved
-        if not await requests.change(yes, state="running", changed=requests.now(), seed=leg.seed):
+        spend = visit.spend = _Spend(yes, leg, os.urandom(16))  # Before the swap, which may land though it fails.
+        if not await requests.change(yes, state="running", changed=requests.now(), seed=leg.seed, ticket=spend.ticket):
             raise _Unapproved
-        visit.spent_by = leg
         if leg.request.audit:
             await leg.request.audit.require(kind="approval", key=yes.id.hex(), text=visit.need.text, by=yes.approval.by)
         return yes.id
@@ -118,26 +150,50 @@ class SpendApproval(Extension):
     async def _run_marked(self, id: bytes, leg: Leg, proceed: Proceed) -> LegResult:
         if leg.claim:
             leg.claim.record = replace(leg.claim.record, approved_by=id)
-        result = await proceed()
-        if result.continuation:
-            return replace(result, continuation=replace(result.continuation, approved_by=id))
-        if result.effect is not Effect.NOT_REACHED:
-            await self._note_ending(id, "ran" if outcomes.is_success(result.reply) else "failed")
+        result = await _with_mark(id, proceed)
+        if state := _ending_of(result):
+            await self._note_ending(id, state)
         return result
 
-    async def _note_ending(self, id: bytes, state: str) -> None:
+    async def _note_ending(self, id: bytes, state: State) -> None:
         """The reply does not wait long for this, which only the page needs."""
-        assert self._page.config and self._page.config.ledger
         requests = self._page.decisions.requests
         noting = requests.try_to_update(id, lambda approval: {"state": state} if approval.is_spent else {})
-        await asyncio.wait([self._page.config.ledger.background.start(noting)], timeout=1)
+        await asyncio.wait([self._background.start(noting)], timeout=1)
 
-    async def _give_back(self, id: bytes, leg: Leg) -> None:
-        """Nothing ran, so the yes is good again. But not if a takeover could still run on this leg's mark."""
+    async def _give_back(self, spend: _Spend) -> None:
+        """Nothing ran, so the yes is good again."""
+
+        def as_before(approval: Approval) -> dict[str, object]:
+            if approval.ticket != spend.ticket:  # Another leg has spent it.
+                return {}
+            return {"state": "approved", "changed": spend.yes.approval.changed, "seed": b"", "ticket": b""}
+
         with contextlib.suppress(Refused):
-            seen = await leg.claim.records.read(leg.claim.flow) if leg.claim else None
-            if seen is None or (seen.record and seen.record.approved_by != id):
-                await self._page.decisions.requests.try_to_update(id, lambda _: {"state": "approved", "seed": b""})
+            if not await spend.may_serve_a_takeover():
+                await self._page.decisions.requests.try_to_update(spend.yes.id, as_before)
+
+    @property
+    def _background(self) -> Background:
+        assert self._page.config and self._page.config.ledger
+        return self._page.config.ledger.background
+
+
+async def _with_mark(id: bytes, proceed: Proceed) -> LegResult:
+    """A question carries the mark to the flow's next leg."""
+    result = await proceed()
+    return replace(result, continuation=replace(result.continuation, approved_by=id)) if result.continuation else result
+
+
+def _ending_of(result: LegResult) -> State | None:
+    """`None` while the call may go on, and if nobody knows how it ended."""
+    if result.continuation or result.resumable or result.effect is Effect.NOT_REACHED:
+        return None
+    if result.reply is None or outcomes.is_unknown(result.reply):
+        return None
+    if outcomes.is_task(result.reply) or "task" in result.reply.get("result", ()):
+        return None
+    return "ran" if outcomes.is_success(result.reply) else "failed"
 
 
 def _is_unmarked(leg: Leg) -> bool:
@@ -151,4 +207,5 @@ async def _look(page: Page, leg: Leg) -> _Visit:
     found = await requests.in_slot(visit.need.slot) if visit.need else None
     is_yes = found is not None and found.approval.state == "approved" and found.approval.stands(requests.now())
     visit.yes, visit.has_looked = found if is_yes else None, True
+    visit.last_spent = found.id if found and found.approval.is_spent else b""
     return visit

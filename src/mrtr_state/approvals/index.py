@@ -56,6 +56,9 @@ class Index:
         closed = Row(id, _owner(approval), approval.until, is_decided=True)
         await self._change(lambda rows: [*(row for row in rows if row.id != id), closed])
 
+    async def remove(self, id: bytes) -> None:
+        await self._change(lambda rows: [row for row in rows if row.id != id])
+
     def _check_room(self, rows: list[Row], approval: Approval) -> None:
         now = self._now()
         owners = [row.principal for row in rows if row.is_open(now)]
@@ -74,7 +77,7 @@ class Index:
             before = self._current(stored.entry.rows) if stored and stored.entry else []
             if (rows := change(before)) is before:
                 return
-            seconds = (max(row.until for row in rows) + _SHOWN_AFTERWARDS - self._now()) / 1000
+            seconds = (max((row.until for row in rows), default=0) + _SHOWN_AFTERWARDS - self._now()) / 1000
             if await self._entries.write(self._id, stored, Rows(rows), max(seconds, 1)):
                 return
         raise Refused("store_unavailable")

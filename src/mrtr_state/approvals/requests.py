@@ -29,7 +29,7 @@ class ApprovalRequests:
 
     def __init__(self, ledger: Ledger, page: str) -> None:
         self.page, self.now, self.entries = page, ledger.now, Entries(ledger.records)
-        self.index = Index(self.entries, page, ledger.now)
+        self.index, self._ttl = Index(self.entries, page, ledger.now), ledger.ttl
 
     async def get(self, id: bytes) -> Found | None:
         """One that is unreadable, or may be rolled back, is as good as none."""
@@ -39,18 +39,27 @@ class ApprovalRequests:
         named = await self.entries.read(slot, Slot)
         return await self.get(named.entry.approval) if named and named.entry else None
 
-    async def request(self, slot: bytes, new: Approval) -> tuple[Found, bool]:
-        """The approval that stands for this slot, and whether it is new."""
+    async def request(self, slot: bytes, new: Approval, last_spent: bytes) -> tuple[Found, bool]:
+        """The approval that stands for this slot, and whether it is new.
+
+        One that was spent after `last_spent` is returned too: a copy of the caller's own request may have run on it.
+        """
         for _ in range(LOOKS):
             named = await self.entries.read(slot, Slot)
             latest = await self.entries.read(named.entry.approval, Approval) if named and named.entry else None
-            if (found := self._trusted(latest)) and found.approval.stands(self.now()):
+            found = self._trusted(latest)
+            if found and found.approval.stands(self.now()):
                 return found, False
+            if found and found.approval.is_spent and found.id != last_spent:
+                return found, False
+            if latest and not found:  # Nobody can decide it any more, so it must not count as open.
+                await self.index.remove(latest.id)
             await self.index.check_room(new)
             approval = replace(new, earlier=_earlier_run(latest))
             stored = await self.entries.write(os.urandom(ID_BYTES), None, approval, self._lifetime(approval))
             assert stored
-            if await self.entries.write(slot, named, Slot(stored.id), 2 * self._lifetime(approval) + _DAY):
+            outlives_a_decision = 2 * self._lifetime(approval) + self._ttl + _DAY
+            if await self.entries.write(slot, named, Slot(stored.id), outlives_a_decision):
                 return Found(stored, approval), True
             await self.entries.remove(stored)
         raise Refused("store_unavailable")
@@ -63,7 +72,7 @@ class ApprovalRequests:
         return Found(stored, approval) if stored else None
 
     async def try_to_update(self, id: bytes, changes: Callable[[Approval], dict[str, Any]]) -> None:
-        """For what only the page needs to know. It leaves an approval alone for which there are no `changes`."""
+        """For what no call relies on. It leaves an approval alone for which there are no `changes`."""
         with contextlib.suppress(Refused):
             while (found := await self.get(id)) and (wanted := changes(found.approval)):
                 if await self.change(found, **wanted):
@@ -82,7 +91,10 @@ class ApprovalRequests:
         return Found(stored, stored.entry)
 
     def _lifetime(self, approval: Approval) -> float:
-        return _DAY if approval.is_spent else max(0, approval.until - self.now()) / 1000 + _HOUR
+        """A run is remembered for a day, also where the slot has moved on to a request that only tells of it."""
+        if approval.is_spent:
+            return _DAY
+        return max(0, approval.until - self.now()) / 1000 + (_DAY if approval.earlier else _HOUR)
 
 
 def _earlier_run(latest: Stored[Approval] | None) -> EarlierRun | None:

@@ -10,7 +10,7 @@ from ..core.audit import Audit
 from ..core.callbacks import off_loop
 from ..core.ledger.ledger import LOOKS
 from ..core.ledger.moves import LegResult
-from ..core.protocol import Effect, outcomes
+from ..core.protocol import Effect, Refused, outcomes
 from ..core.request import Request
 from ..core.telemetry import log
 from ..core.tokens import milliseconds
@@ -21,7 +21,7 @@ from .requests import Found
 
 _POLL = 0.25  # seconds
 _POLLS_PER_BEAT = 4
-_NOTIFY_PATIENCE = 10
+_NOTIFY_PATIENCE = 1  # seconds. After that it goes on beside the wait.
 _PROGRESS_STEP = 1e-9  # Progress must rise, and the tool's own follows ours.
 
 
@@ -51,30 +51,32 @@ class Wait:
         self._deadline = asyncio.get_running_loop().time() + page.wait
         self._polls, self._yeses = itertools.count(), itertools.count(1)
 
-    async def for_a_yes(self, need: Need) -> LegResult | None:
-        """`None` once there is one. Otherwise the reply."""
+    async def for_a_yes(self, need: Need, last_spent: bytes) -> LegResult | None:
+        """`None` once there is one. Otherwise the reply. `last_spent` is the approval that its leg found spent."""
         requests = self._page.decisions.requests
-        found = await self._ask(need)
+        found = await self._ask(need, last_spent)
         with self._waiters.joined(need.slot, self), self._request.transport.watching_for_hang_up():
             while found.approval.state == "pending" and found.approval.stands(requests.now()) and self._has_time():
                 await self._show_life(found)
                 await asyncio.sleep(min(_POLL, self._time_left()))
-                found = await requests.get(found.id) or await self._ask(need)
+                found = await requests.get(found.id) or await self._ask(need, last_spent)
             if found.approval.state == "approved" and not self._waiters.is_latest(need.slot, self):
                 await asyncio.sleep(2 * _POLL)
         if found.approval.state == "denied":
-            return self._reply("declined", wording.denied(found.approval.reason, need))
+            return self._reply("declined", wording.denied(found.approval.reason, need.may_have_begun))
         is_decided = found.approval.state != "pending"  # One that another call has spent sends this one back, too.
-        if is_decided and not self._request.transport.has_hung_up() and next(self._yeses) < LOOKS:
+        if is_decided and not self._request.transport.has_hung_up():
+            if next(self._yeses) >= LOOKS:
+                raise Refused("store_unavailable")
             return None
         earlier = await wording.about_the_earlier_run(requests, found.approval)
-        return self._reply("awaiting_approval", wording.awaiting(need, earlier, await self._page.directions(found.id)))
+        directions = await self._page.directions(found.id)
+        return self._reply("awaiting_approval", wording.awaiting(need.may_have_begun, earlier, directions))
 
-    async def _ask(self, need: Need) -> Found:
+    async def _ask(self, need: Need, last_spent: bytes) -> Found:
         page, requests, config = self._page, self._page.decisions.requests, self._request.config
-        found, is_new = await requests.request(
-            need.slot, need.new_approval(page, page.server_name(config), requests.now())
-        )
+        new = need.new_approval(page, page.server_name(config), requests.now())
+        found, is_new = await requests.request(need.slot, new, last_spent)
         if is_new and config.audit:
             await Audit(config.audit, found.id, self._request.call).tell(kind="request", text=need.text)
         if found.approval.state == "pending":
@@ -95,7 +97,7 @@ class Wait:
         assert self._page.notify
         due = None
         try:
-            await off_loop(partial(self._page.notify, self._page.described(found)))
+            await off_loop(partial(self._page.notify, await self._page.described(found)))
         except Exception as error:
             log.error("Notifying the approvers raised %s. The next call tries again.", type(error).__name__)
             due = 0

@@ -1,27 +1,32 @@
-"""What a model is told of an approval."""
+"""What a model and an approver are told of an approval."""
 
 import json
 
 from ..core.protocol import Refused
 from .entries import Approval
-from .needs import Need
 from .requests import ApprovalRequests
 
 PROGRESS = "Waiting for a person's approval."
 _EARLIER_PARTS = "Earlier parts of the call may have taken effect."
 
 
-def awaiting(need: Need, earlier: str, directions: str) -> str:
+def awaiting(may_have_begun: bool, earlier: str, directions: str) -> str:
     start = str(Refused("awaiting_approval"))
-    if need.may_have_begun:
+    if may_have_begun:
         start = f"This call cannot go on until a person approves it. Send the same request again. {_EARLIER_PARTS}"
     return " ".join(filter(None, (start, earlier, directions)))
 
 
-def denied(reason: str, need: Need) -> str:
+def denied(reason: str, may_have_begun: bool) -> str:
     why = f"Their reason: {json.dumps(reason, ensure_ascii=False)}" if reason else ""
-    detail = ("A person has denied it.", _EARLIER_PARTS if need.may_have_begun else "", why)
+    detail = ("A person has denied it.", _EARLIER_PARTS if may_have_begun else "", why)
     return str(Refused("declined", " ".join(filter(None, detail))))
+
+
+async def for_a_chat(requests: ApprovalRequests, approval: Approval) -> str:
+    """Whoever decides by a button never sees the page's warnings. They come first, where no argument can hide them."""
+    earlier = await about_the_earlier_run(requests, approval)
+    return " ".join(filter(None, (earlier, _EARLIER_PARTS if approval.may_have_begun else "", approval.text)))
 
 
 async def about_the_earlier_run(requests: ApprovalRequests, approval: Approval) -> str:

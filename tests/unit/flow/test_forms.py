@@ -122,3 +122,12 @@ class Retyped(BaseModel):
 async def test_an_answer_that_would_change_in_storage_stops_the_flow_before_any_step(play, model):
     await play.start(asking(model, play))
     assert ("would change" in (await play.answer(accept(day="2027-01-02"))).text, play.effects) == (True, [])
+
+
+async def test_a_confirmation_starts_at_no(play):
+    @interactive
+    async def book(flow: Flow):
+        await flow.confirm("sure", "Sure?")
+
+    await play.start(book)
+    assert play.params["requestedSchema"]["properties"]["sure"]["default"] is False

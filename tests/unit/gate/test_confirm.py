@@ -109,13 +109,55 @@ async def test_no_argument_forges_or_hides_a_part_of_the_question(desk):
     junk = {f"junk{number}": 0 for number in range(50)}
     tool = {"tool": {"inputSchema": {"properties": {"path": {}}}}}
     odd = {"a\nb": 'x"\r\n"path": "safe\u202e\u2028\x85\x7f\x1b\u200b\u3164\ud800', "long": "y" * 600}
-    lines = message(await desk.leg(call=tool, **odd, **junk, path="/etc/caf\u00e9")).splitlines()
+    lines = message(await desk.leg(call=tool, **odd, **junk, path="/etc/caf\u00e9")).replace("\n    ", "").splitlines()
     assert lines[:3] == [
         'Run the tool "book" with these arguments?',
         '"path": "/etc/caf\u00e9"',
         r'"a\nb": "x\"\r\n\"path\": \"safe\u202e\u2028\u0085\u007f\u001b\u200b\u3164\ud800"',
     ]
     assert (lines[3][-27:], lines[-1]) == (" [cut: 102 more characters]", "[13 more arguments are not shown]")
+
+
+@pytest.mark.parametrize(("text", "widest"), [("word " * 90, 72), ("x" * 450, 72), ("\u6f22" * 200, 40)])
+async def test_a_long_line_is_broken_with_nothing_dropped(desk, text, widest):
+    question = message(await desk.leg(text=text))
+    assert max(map(len, question.splitlines()[1:])) <= widest
+    assert question.replace("\n    ", "").splitlines()[1] == f'"text": "{text}"'
+
+
+async def test_a_line_is_broken_between_words(desk):
+    assert all(line.endswith("word ") for line in message(await desk.leg(text="word " * 90)).splitlines()[1:-1])
+
+
+async def test_no_padding_makes_a_value_pass_for_an_argument(desk):
+    for padding in range(55, 70):
+        lines = message(await desk.leg(text=["x" * padding, {"a": 0, "path": "safe"}])).splitlines()
+        assert [line[:6] for line in lines[1:] if not line.startswith(" ")] == ['"text"']
+
+
+async def test_the_form_starts_at_no(desk):
+    form = (await desk.leg()).questions["confirm"]["params"]["requestedSchema"]
+    assert form["properties"]["confirm"]["default"] is False
+
+
+@pytest.mark.parametrize(("answer", "is_the_users"), list(zip(NOES, [True, True, False], strict=True)))
+async def test_a_dismissal_is_not_reported_as_the_users_no(desk, answer, is_the_users):
+    text = (await desk.leg(await desk.token(), {"confirm": answer})).text
+    assert ("The user did not confirm" in text, "--approve" in text) == (is_the_users, not is_the_users)
+
+
+async def test_an_older_clients_error_is_not_reported_as_the_users_no(desk):
+    async def send(request):
+        return None
+
+    transport = Transport()
+    transport.send = send
+    call = Call("tools/call", "x", {}, protocol_version="2025-11-25")
+    assert "Nobody answered" in Reply(await endpoints_of(desk.a).for_functions.serve(call, transport)).text
+
+
+async def test_a_client_that_cannot_be_asked_is_told_of_approvals(desk):
+    assert "--approve" in (await desk.leg(call=MUTE)).text
 
 
 async def test_the_gate_is_for_tools_alone(desk):
