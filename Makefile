@@ -85,7 +85,7 @@ mutate: .venv/mutate
 
 .tools/tasks/ready: .venv/base
 	$(PYTHON) -m venv $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,sql,proxy]' 'fastmcp==4.2.8' 'fastmcp-tasks==4.2.8'
+	$(BIN)/pip --python $(@D)/bin/python install -q -e '.[mcp,redis,sql,proxy,approvals]' 'fastmcp==4.2.8' 'fastmcp-tasks==4.2.8'
 	@touch $@
 
 .tools/release/ready: .venv/base

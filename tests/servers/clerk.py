@@ -9,6 +9,7 @@ from examples.rig.serving import serve
 from mrtr_state import Flow, Guard, Policy, interactive, protect
 
 server = MCPServer("teller", log_level="WARNING")
+APPROVES = "CLERK_APPROVES" in os.environ
 
 
 async def note(tag: str, number: int, seconds: float = 0) -> int:
@@ -38,6 +39,8 @@ async def mail(tag: str) -> str:
 
 
 def policy(call):
+    if APPROVES:
+        return Policy(approve=True)
     if call.name == "mail":
         return Policy(repeat_window=60)
     if call.name == "shred" and hasattr(Policy, "confirm"):
@@ -46,8 +49,10 @@ def policy(call):
 
 
 if __name__ == "__main__":
-    backend = os.environ["CLERK_BACKEND"]
-    protect(
-        server, Guard.from_env(principal=lambda call: call.headers["x-user"], policy=policy, lease=1, backend=backend)
-    )
+    options = {"policy": policy, "lease": 1, "backend": os.environ["CLERK_BACKEND"]}
+    if APPROVES:
+        from tests.manager import page  # which no earlier release can import
+
+        options["approvals"] = page(wait=0)
+    protect(server, Guard.from_env(principal=lambda call: call.headers["x-user"], **options))
     serve(server)

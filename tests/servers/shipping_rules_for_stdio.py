@@ -3,7 +3,13 @@
 import os
 
 from mrtr_state import Guard
-from tests.servers.shipping_rules import allowed, policy
+from tests.servers.shipping_rules import allowed, approvals, policy
 
 USER = os.environ["SHIPPER_USER_IN_META"]
-guard = Guard.from_env(audience="teller", principal=lambda call: call.meta.get(USER), authorize=allowed, policy=policy)
+guard = Guard.from_env(
+    audience="teller",
+    principal=lambda call: call.meta.get(USER),
+    authorize=allowed,
+    policy=policy,
+    approvals=approvals(),
+)

@@ -1,6 +1,7 @@
 """The teller's guard, in process and for `--guard`.
 
 `TELLER_GUARD` holds its options as JSON. A tag that starts with "rerun", "window" or "confirm" turns that policy on.
+So does "approve", if the option `approvals` says how long a call waits.
 While the file `TELLER_EFFECTS`.late exists, the clock is an hour ahead.
 """
 
@@ -10,6 +11,7 @@ import os
 import time
 
 from mrtr_state import Guard, Policy
+from tests.manager import page
 
 options = json.loads(os.environ.get("TELLER_GUARD", "{}"))
 retain, window, confirmed = options.pop("retain", 600), options.pop("repeat-window", 0), options.pop("confirm", None)
@@ -22,6 +24,7 @@ def policy(call):
         retain=retain,
         repeat_window=60 if tag.startswith("window") else window,
         confirm=call.name == confirmed or tag.startswith("confirm"),
+        approve=tag.startswith("approve"),
     )
 
 
@@ -50,4 +53,6 @@ if telemetry := options.pop("telemetry", None):
     record_telemetry(telemetry)
 if user_in_meta := options.pop("user_in_meta", None):
     options["principal"] = lambda call: call.meta.get(user_in_meta)
+if "approvals" in options:
+    options["approvals"] = page(wait=options["approvals"])
 guard = Guard.from_env(audience="teller", policy=policy, clock=clock, **options)

@@ -1,4 +1,4 @@
-"""Promises 1 to 9 of SECURITY.md, on every way in: two worker processes on one Redis. `test_tasks.py` has the tenth.
+"""The promises of SECURITY.md, on every way in: two worker processes on one Redis. `test_tasks.py` has those of tasks.
 
 They share a file so that each fleet starts once, also where the files are spread over several test processes.
 """
@@ -19,6 +19,7 @@ from examples.rig.wire import accept
 from tests.clients import User
 from tests.desk import INVALID, KEY, nested, unmarked
 from tests.integration.promises.ways import USER, AnyWire, Fleet, fleets, on
+from tests.manager import Manager
 from tests.programs import program
 from tests.tellers import THREE, until
 
@@ -411,6 +412,51 @@ class TestPromise8Gate:
 
     async def test_a_yes_to_a_repeat_runs_it_once_more(self, repeat):
         assert ([(await repeat.answer(YES)).replayed for _ in range(2)], repeat.effects) == ([False, True], [0, 0])
+
+
+class TestPromise12Approvals:
+    """A call that needs an approval runs only after a person's yes, and one yes runs one call."""
+
+    @pytest.fixture
+    async def manager(self, tellers):
+        async with Manager(tellers) as manager:
+            yield manager
+
+    @pytest.fixture
+    def tag(self, tag):
+        return f"approve{tag}"
+
+    async def test_a_call_runs_only_after_its_yes(self, tellers, manager, wire, tag):
+        flow = tellers.flow(wire, tag, ask=False)
+        waiting = asyncio.create_task(flow.start(capabilities={}))
+        await manager.request(tag)
+        assert flow.effects == []
+        assert ((await manager.answer(tag, waiting, True)).reason, flow.effects) == (None, [0])
+
+    async def test_a_denied_call_runs_nothing(self, tellers, manager, wire, tag):
+        flow = tellers.flow(wire, tag, ask=False)
+        replies = [await manager.answer(tag, flow.start(), False, reason="Too much."), await flow.start(on=tellers.b)]
+        assert ([(each.reason, "Too much." in each.text) for each in replies], flow.effects) == (
+            [("declined", True)] * 2,
+            [],
+        )
+
+    async def test_one_yes_runs_one_of_twenty_identical_calls(self, tellers, manager, wire, tag):
+        flow = tellers.flow(wire, tag, ask=False)
+        calls = asyncio.gather(*(flow.start(on=worker) for worker in [tellers.a, tellers.b] * 10))
+        await manager.decide(tag, True)
+        reasons = [reply.reason for reply in await manager.answer(tag, calls, False)]
+        assert (flow.effects, reasons.count(None), reasons.count("declined")) == ([0], 1, 19)
+
+    async def test_an_approved_flow_goes_on_to_its_own_question(self, tellers, manager, wire, tag):
+        await manager.answer(tag, (flow := tellers.flow(wire, tag)).start(), True)
+        assert ((await flow.answer()).reason, flow.effects) == (None, [3])
+
+    async def test_a_caller_cannot_approve_their_own_call(self, tellers, manager, wire, tag):
+        waiting = asyncio.create_task((flow := tellers.flow(wire, tag, ask=False)).start())
+        with pytest.raises(ValueError, match="someone else must decide"):
+            await manager.decide(tag, True, by="alice")
+        assert ((await manager.answer(tag, waiting, False)).reason, flow.effects) == ("declined", [])
 
 
 NO_STEPS = "Steps need `@interactive`, which needs the guard in the handler's own server."

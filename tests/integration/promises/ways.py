@@ -116,7 +116,7 @@ class Fleet(Tellers):
     def __init__(self, folder, store, way, backend):
         super().__init__(folder, store, way)
         self.backend, self.folder, self.telemetry = backend, folder, folder / "telemetry"
-        options = {"backend": backend, "lease": LEASE, "telemetry": str(self.telemetry)}
+        options = {"backend": backend, "lease": LEASE, "telemetry": str(self.telemetry), "approvals": 120}
         options |= {"user_in_meta": USER} if way == "wrap" else {}
         self.env |= {"TELLER_GUARD": json.dumps(options), "TELLER_STEPS": "1"}
 
