@@ -4,13 +4,19 @@ BIN := .venv/bin
 FIRST_RELEASE := 75db2dc
 LAST_RELEASE := 5b76cd9
 
-.PHONY: demo refund test lint js old-sdks simulate simulate-queue bench soak soak-recovery fuzz mutate
+.PHONY: demo refund approvals picture test lint js old-sdks simulate simulate-queue bench soak soak-recovery fuzz mutate
 
 demo: .venv/base
 	$(BIN)/python -m examples.room_desk.demo
 
 refund: .venv/base
 	$(BIN)/python -m examples.refund.demo
+
+approvals: .venv/base
+	$(BIN)/python -m examples.approval_desk.demo
+
+picture: .venv/test
+	$(BIN)/python docs/picture.py
 
 test: .venv/test
 	$(BIN)/python -m pytest $(ARGS)
@@ -50,7 +56,7 @@ mutate: .venv/mutate
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q -e '.[mcp,sql,proxy]'
+	$(BIN)/pip install -q -e '.[mcp,sql,proxy,approvals]'
 	@touch $@
 
 .venv/test .venv/bench .venv/fuzz .venv/chart .venv/mutate: .venv/%: .venv/base

@@ -15,6 +15,7 @@ _HOW = {
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
     "postgres": "apt install postgresql, micromamba install -c conda-forge postgresql, or brew install postgresql",
     "pgbouncer": "apt install pgbouncer, or brew install pgbouncer",
+    "chromium": "apt install chromium, or put a Chromium on PATH under that name",
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
     "git": "run make old-sdks",

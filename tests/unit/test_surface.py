@@ -75,8 +75,14 @@ def folders(*names):
     return {str(Path(path).parent) for path in importers(*names)}
 
 
-def test_frameworks_stay_in_the_adapters():
-    assert folders(*FRAMEWORKS) == {"adapters/sdk", "adapters/proxy"}
+def test_frameworks_stay_in_their_folders():
+    for_types_alone = {"approvals/approvals.py", "approvals/local.py"}
+    found = {str(Path(path).parent) for path in importers(*FRAMEWORKS) - for_types_alone}
+    assert found == {"adapters/sdk", "adapters/proxy", "approvals/page"}
+
+
+def test_templates_stay_in_the_page():
+    assert folders("jinja2", "markupsafe") == {"approvals/page"}
 
 
 def test_redis_stays_in_its_store():

@@ -11,11 +11,20 @@ from examples.rig.processes import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
+NEEDS_APPROVALS = "install mrtr-state[approvals]"
+OF_THE_PAGE = ("templates/list.html", "templates/card.html", "static/page.css", "static/page.js")
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def complaint(*command):
+    failed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+    assert failed.returncode == 1
+    return failed.stderr.splitlines()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -47,9 +56,14 @@ def test_installed_it_protects_the_example(tmp_path, source):
         ]:
             failed = subprocess.run([python, "-c", f"from mrtr_state import stores, testing; {code}"], stderr=-1)
             assert f"install mrtr-state[{needs}]" in failed.stderr.decode()
+        approvals = "from mrtr_state.approvals import Approvals; Approvals(url='', approver=id, may_approve=id)"
+        assert NEEDS_APPROVALS in complaint(python, "-c", approvals)[-1]
+        for command in (["wrap", "--approve", "*", "--", "cat"], ["inbox"]):
+            assert [NEEDS_APPROVALS in line for line in complaint(python.with_name("mrtr-state"), *command)] == [True]
     run(*install, f"mrtr-state[mcp] @ {url}", cwd=tmp_path)
     shutil.rmtree(clone)
     listing = "import importlib.resources as r; print(*r.files('mrtr_state').rglob('*'))"
-    assert all(name in run(python, "-c", listing, cwd=ROOT) for name in (str(tmp_path), "py.typed", "swap.lua"))
+    installed = run(python, "-c", listing, cwd=ROOT)
+    assert all(name in installed for name in (str(tmp_path), "py.typed", "swap.lua", *OF_THE_PAGE))
     shown = run(sys.executable, "-m", "examples.room_desk.demo", python, cwd=ROOT)
     assert "cinder, same reply" in shown and "1 lunch" in shown

@@ -1,0 +1,245 @@
+"""The local page, in real processes of `wrap` and `inbox`, in front of the MCP project's filesystem server."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import pty
+import re
+import signal
+import sys
+from asyncio.subprocess import PIPE
+from urllib.parse import urlsplit
+
+import aiohttp
+import pytest
+import pytest_asyncio
+from playwright.async_api import expect
+
+from tests.desk import KEY
+from tests.programs import reference_server
+from tests.tellers import until
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+BROWSER = """#!{python} -I
+import json, os, sys
+stdio = [os.path.samestat(os.fstat(each), os.stat(os.devnull)) for each in range(3)]
+seen = dict(link=sys.argv[1], has_no_stdio=all(stdio), variables=list(os.environ), session=os.getsid(0))
+with open({log!r}, "a") as log:
+    print(json.dumps(seen), file=log)
+"""
+INBOX = "mrtr-state inbox"
+
+
+class Machine:
+    """Its browser is a script that notes how it was started."""
+
+    def __init__(self, folder):
+        self.folder, self.file, self._log, self.processes = folder, folder / "files/note", folder / "opened", []
+        self.file.parent.mkdir()
+        self._log.touch()
+        self._browser = folder / "browser"
+        self._browser.write_text(BROWSER.format(python=sys.executable, log=str(self._log)))
+        self._browser.chmod(0o700)
+
+    def opened(self):
+        return [json.loads(line) for line in self._log.read_text().split("\n")[:-1]]
+
+    async def link(self, number=1):
+        await until(lambda: len(self.opened()) >= number)
+        return self.opened()[number - 1]["link"]
+
+    async def start(self, *words, stdout=PIPE, **env):
+        env = os.environ | {"BROWSER": str(self._browser)} | env
+        command = (sys.executable, "-P", "-m", "mrtr_state", *words)
+        options = {"stdin": PIPE, "stdout": stdout, "stderr": PIPE, "env": env, "cwd": self.folder}
+        self.processes.append(await asyncio.create_subprocess_exec(*command, **options))
+        return self.processes[-1]
+
+    async def wrap(self, wait, *options, **env):
+        server = (*reference_server("filesystem"), self.file.parent)
+        words = ("wrap", "--approve-destructive", "--approve-wait", str(wait), *options, "--", *server)
+        host = Host(await self.start(*words, **env), self.file)
+        client = {"name": "test", "version": "1"}
+        await host.ask("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client})
+        host.send({"method": "notifications/initialized"})
+        return host
+
+
+class Host:
+    def __init__(self, process, file):
+        self.process, self._file, self._ids, self.heard = process, file, itertools.count(), b""
+
+    def send(self, message):
+        self.process.stdin.write(json.dumps({"jsonrpc": "2.0"} | message).encode() + b"\n")
+
+    async def ask(self, method, params):
+        self.send({"id": (id := next(self._ids)), "method": method, "params": params})
+        while True:
+            self.heard += (line := await self.process.stdout.readline())
+            if (message := json.loads(line)).get("id") == id:
+                return message["result"]
+
+    async def write(self, content="approved"):
+        """The reply's text."""
+        params = {"name": "write_file", "arguments": {"path": str(self._file), "content": content}}
+        return (await self.ask("tools/call", params))["content"][0]["text"]
+
+    async def write_until_told(self, words, content="approved"):
+        async with asyncio.timeout(60):
+            while words not in (text := await self.write(content)):
+                await asyncio.sleep(0.1)
+        return text
+
+    async def end(self):
+        """Its stderr."""
+        self.process.stdin.close()
+        rest, errors = await self.process.communicate()
+        self.heard += rest
+        return errors.decode()
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def machine(tmp_path):
+    yield (machine := Machine(tmp_path))
+    for process in machine.processes:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        await process.communicate()
+
+
+async def approve(tab):
+    await tab.get_by_role("button", name="Approve").click()
+
+
+async def get(url, method="GET", **headers):
+    async with aiohttp.request(method, url, headers=headers, allow_redirects=False) as response:
+        response.body = await response.text()
+    return response
+
+
+async def test_a_click_writes_the_file_once(machine, open_tab):
+    host = await machine.wrap(120)
+    call = asyncio.create_task(host.write())
+    tab = await open_tab(await machine.link())
+    await expect(tab.locator(".arguments")).to_contain_text(str(machine.file))
+    assert not machine.file.exists()
+    await approve(tab)
+    assert ("Successfully" in await call, machine.file.read_text()) == (True, "approved")
+
+    machine.file.unlink()
+    again = asyncio.create_task(host.write())
+    await expect(tab.locator(".warning")).to_contain_text("The same call")
+    await tab.get_by_role("button", name="Deny").click()
+    assert ("denied" in await again, machine.file.exists(), len(machine.opened())) == (True, False, 1)
+
+
+async def test_the_host_gets_nothing_of_the_page(machine, open_tab):
+    host = await machine.wrap(0)
+    await host.write()
+    tab = await open_tab(link := await machine.link())
+    await host.write_until_told("open in their browser")
+    [cookie] = [each for each in await tab.context.cookies() if each["name"] != "user"]
+    errors = await host.end()  # with the tab's poll still open
+    secrets = (link.rpartition("/")[2], cookie["value"], cookie["path"].strip("/"), urlsplit(link).netloc)
+    assert [each for each in secrets if each in errors + host.heard.decode()] == []
+    assert (host.process.returncode, re.findall("Traceback|ERROR|WARNING|uvicorn", errors)) == (0, [])
+
+
+async def test_the_browser_gets_nothing_of_wrap(machine):
+    (machine.folder / "webbrowser.py").write_text("raise SystemExit")
+    store = f"sqlite:///{machine.folder}/state.db"
+    host = await machine.wrap(0, "--audience", "files", MRTR_STATE_KEYS=KEY, MRTR_STATE_STORE=store)
+    await host.write()
+    await machine.link()
+    [seen] = machine.opened()
+    assert seen["has_no_stdio"] and seen["session"] != os.getsid(host.process.pid)
+    assert [name for name in seen["variables"] if name.startswith("MRTR_STATE")] == []
+
+
+async def test_only_the_first_use_of_a_link_lets_in(machine):
+    await (await machine.wrap(0)).write()
+    link = await machine.link()
+    refused = [await get(link + "x"), await get(link, "HEAD"), await get(link, host="other.example")]
+    entered = await get(link)
+    cookie, path = entered.cookies["mrtr-state"], entered.headers["location"]
+    page = f"http://{urlsplit(link).netloc}{path}"
+    assert (cookie["httponly"], cookie["samesite"], cookie["path"], path in link) == (True, "lax", path, False)
+    assert "write_file" in (await get(page, cookie=f"mrtr-state={cookie.value}")).body
+    refused += [await get(link), await get(page), await get(page, cookie="mrtr-state=guess")]
+    assert {(each.status, path in each.body, bool(each.cookies)) for each in refused} == {(403, False, False)}
+
+
+async def test_a_client_that_calls_again_gets_no_second_tab(machine):
+    host = await machine.wrap(0)
+    texts = [await host.write() for _ in range(5)]
+    await machine.link()
+    await host.end()
+    assert ({INBOX in text for text in texts}, len(machine.opened())) == ({True}, 1)
+
+
+async def test_with_a_store_in_memory_the_reply_names_no_inbox(machine):
+    text = await (await machine.wrap(0, MRTR_STATE_STORE="memory://")).write()
+    assert ("BROWSER" in text, INBOX in text) == (True, False)
+
+
+async def test_a_watching_tab_serves_another_wrap(machine, open_tab):
+    first, second = await asyncio.gather(machine.wrap(0), machine.wrap(120, "--audience", "second"))
+    await first.write("first")
+    tab = await open_tab(await machine.link())
+    await first.write_until_told("open in their browser", "first")
+    call = asyncio.create_task(second.write("second"))
+    await approve(tab.locator("article", has_text="second"))
+    await call
+    assert (machine.file.read_text(), len(machine.opened())) == ("second", 1)
+
+
+async def test_a_new_wrap_takes_over_from_a_dead_tab(machine, open_tab):
+    """As under langchain, which starts one for each call."""
+    first, second = await asyncio.gather(machine.wrap(0), machine.wrap(120))
+    await first.write()
+    dead = await open_tab(await machine.link())
+    await first.write_until_told("open in their browser")
+    await first.end()
+    call = asyncio.create_task(second.write())
+    await expect(dead.locator("#trouble")).to_contain_text("This page has ended")
+    await approve(await open_tab(await machine.link(2)))
+    await call
+    assert machine.file.read_text() == "approved"
+
+
+async def test_wrap_keeps_its_signals_while_it_serves(machine):
+    host = await machine.wrap(0)
+    await host.write()
+    await get(await machine.link())
+    host.process.terminate()
+    assert await host.process.wait() == 0
+
+
+async def test_the_inbox_decides_for_a_wrap(machine, open_tab):
+    _, host = await asyncio.gather(machine.start("inbox"), machine.wrap(0))
+    tab = await open_tab(await machine.link())
+    await host.write_until_told("running inbox")
+    await approve(tab)
+    await host.write_until_told("Successfully")
+    assert (machine.file.read_text(), len(machine.opened())) == ("approved", 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_the_inbox_ends_cleanly_with_no_link_in_a_pipe(machine, open_tab, number):
+    inbox = await machine.start("inbox")
+    await open_tab(await machine.link())
+    inbox.send_signal(number)
+    output, errors = await inbox.communicate()
+    assert (inbox.returncode, output, errors.count(b"\n"), b"http" in errors) == (0, b"", 1, False)
+
+
+async def test_a_terminal_gets_a_new_link_once_the_last_is_used(machine):
+    ours, theirs = pty.openpty()
+    with open(ours) as terminal, open(theirs) as stdout:
+        await machine.start("inbox", stdout=stdout)
+        for _ in range(2):
+            link = (await asyncio.to_thread(terminal.readline)).split()[-1]
+            assert (await get(link)).status == 303
