@@ -236,6 +236,19 @@ async def test_no_strangers_words_become_markup():
         assert ("<i>" in body, body.count("&lt;i&gt;")) == (False, 110)
 
 
+@pytest.mark.parametrize(
+    ("principal", "shown"),
+    [
+        ('["console",null,"agent"]', "agent through console"),
+        ('["agent"]', "[&quot;agent&quot;]"),
+        (None, "a caller with no identity"),
+    ],
+)
+async def test_it_says_who_asks(office, principal, shown):
+    body = (await office.get(f"/{await office.ask(principal=principal)}")).body
+    assert f"<dd>{shown}</dd>" in re.sub("</?code.*?>", "", body)
+
+
 async def test_a_second_run_comes_with_a_warning(office):
     await office.post(await office.ask())
     await office.call()
@@ -287,6 +300,7 @@ async def changes(office, seen=""):
 async def test_a_poll_ends_by_itself(office, monkeypatch):
     monkeypatch.setattr(listing, "_HOLD", 0.5)
     await office.post(await office.ask())
+    await office.post(await office.ask({"cents": 1}), decision="deny")
     before = await changes(office)
     assert await changes(office, before["version"]) == before
 

@@ -129,10 +129,10 @@ function tidy() {
 
 function showCount(count) {
   const link = document.getElementById("count");
-  if (link.dataset.count === count) return;
+  document.title = count === "0" ? "Approvals" : `(${count}) Approvals`;
+  if (link.dataset.count === count) return; // A screen reader would say it again.
   link.dataset.count = count;
   link.textContent = `${count} waiting`;
-  document.title = count === "0" ? "Approvals" : `(${count}) Approvals`;
   document.getElementById("more").hidden = !count.endsWith("+");
 }
 
@@ -169,6 +169,7 @@ async function keep(following) {
     } catch (error) {
       trouble.textContent = error instanceof Refusal ? error.message : trouble.dataset.unreachable;
       trouble.hidden = false;
+      if (main.dataset.changes) document.title = "Out of date: Approvals";
       await pause(2000);
     }
   }
