@@ -4,7 +4,7 @@ BIN := .venv/bin
 FIRST_RELEASE := 75db2dc
 LAST_RELEASE := 5b76cd9
 
-.PHONY: demo refund approvals picture test lint js old-sdks lowest simulate simulate-queue bench soak soak-recovery fuzz mutate
+.PHONY: demo refund approvals picture test lint js old-sdks agents lowest simulate simulate-queue bench soak soak-recovery fuzz mutate
 
 demo: .venv/base
 	$(BIN)/python -m examples.room_desk.demo
@@ -30,6 +30,8 @@ lint: .venv/test
 js: tests/js/node_modules examples/proxy/node_modules
 
 old-sdks: .tools/mcp1/ready .tools/release/ready .tools/$(LAST_RELEASE)/ready .tools/git/ready .tools/tasks/ready
+
+agents: .tools/agents/ready
 
 lowest: .tools/lowest/ready .tools/lowest-fastmcp/ready
 
@@ -72,6 +74,11 @@ mutate: .venv/mutate
 .tools/mcp1/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q 'mcp>=1.30,<2'
+	@touch $@
+
+.tools/agents/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q openai-agents==0.28.0 langchain-mcp-adapters==0.3.2 langchain==1.7.1 langchain-openai==1.8.11 mcp==1.30.0
 	@touch $@
 
 .tools/git/ready:

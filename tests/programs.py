@@ -21,6 +21,7 @@ _HOW = {
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
     "git": "run make old-sdks",
+    "agents": "run make agents",
     "tasks": "run make old-sdks",
     "release": "run make old-sdks",
     LAST_RELEASE: "run make old-sdks",

@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from tests.integration.approvals.page.machine import Machine
 from tests.integration.approvals.page.office import Office
 from tests.programs import program
 
@@ -43,3 +46,12 @@ async def open_tab(browser):
 async def office():
     async with Office() as office:
         yield office
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def machine(tmp_path):
+    yield (machine := Machine(tmp_path))
+    for process in machine.processes:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        await process.communicate()
