@@ -27,7 +27,8 @@ from .listing import listing_for, next_listing
 
 _ID = re.compile(f"[0-9a-f]{{{2 * ID_BYTES}}}")
 _PARTS = {"card": "card.html", "status": "status.html"}
-_UNAVAILABLE = "The store or the audit trail cannot be reached, so nothing can be shown or decided. Try again shortly."
+_CANNOT_SHOW = "The store cannot be reached, so no request can be shown. Try again shortly."
+_CANNOT_DECIDE = "The store or the audit trail cannot be reached, so your decision may not have counted. Try again."
 
 
 def make_app(page: Page, *, local_url: str | None = None) -> ASGIApp:
@@ -58,7 +59,7 @@ class _App:
         except Rejected as rejected:
             return await self._notice(request, rejected.status, str(rejected))
         except Refused:
-            return await self._notice(request, 503, _UNAVAILABLE)
+            return await self._notice(request, 503, _CANNOT_DECIDE if request.method == "POST" else _CANNOT_SHOW)
         except Exception as error:  # The server would log its text, which may hold arguments.
             log.error("The approvals page failed with %s.", type(error).__name__)
             return await self._notice(request, 500, "The page has failed. The server's log names the error.")
