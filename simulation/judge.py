@@ -1,4 +1,4 @@
-"""The promises, held to the facts alone. `history.py` has the fifth, that there is no dead end.
+"""The promises, held to the facts alone. `failure_rules.py` has those of undos, and `history.py` that of no dead end.
 
 A method whose name begins with `_excused` is an exception that SECURITY.md states under "Not promised".
 """
@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator
 
 from .facts import Answer, Effect, Facts, Question, Reply, Request
-from .settings import Settings
+from .settings import UNDOS, Settings
 from .world import RETAIN, TTL, WINDOW
 
-_SLACK = 200
+SLACK = 200
 """Seconds that a request may take to get from the client to its effect, with a pause on the way."""
-_NOT_TAKEN = ("store_unavailable", "already_answered", "key_conflict", "invalid_request_state")
+_NOT_TAKEN = ("store_unavailable", "already_answered", "key_conflict", "invalid_request_state", "awaiting_approval")
 _NOTHING_RAN = re.compile("did not run|has not run|[Nn]othing ran|did not act|not acted on|No step ran|had no effect")
 _OF_THIS_REQUEST = re.compile("this request|same request|may have|used this code|other arguments")
 
@@ -56,7 +56,7 @@ class Judge:
             if self.flow(first.run.request) != self.flow(second.run.request):
                 continue
             same_chain = first.run.request.chain == second.run.request.chain
-            if self._excused_as_rerun(first, second):
+            if self._excused_as_rerun(first, second) or self._excused_as_a_queues_retry(first, second):
                 continue
             if not same_chain and self._excused_as_forgotten(first, second.at):
                 continue
@@ -74,11 +74,18 @@ class Judge:
             return False
         if self._settings.handler != "interactive":
             return True
-        steps = list(self._settings.steps)
+        steps = list(self._settings.kinds)
         later = [
             each for each in self.effects_of(first.run.request) if steps.index(each.step) > steps.index(first.step)
         ]
         return all(each.at > max(first.run.at, second.run.at) for each in later)
+
+    def _excused_as_a_queues_retry(self, first: Effect, second: Effect) -> bool:
+        """A tool that asks its queue for `Retry` has what raised run again, unless that is a `transact`."""
+        if not (self._settings.queue_retries and second.run.in_task) or self._settings.kinds[first.step] == "transact":
+            return False
+        raised = [each for each in self._facts.tries if each.run is first.run and each.outcome == "raised"]
+        return any(each.step == first.step for each in raised)
 
     def _excused_as_forgotten(self, effect: Effect, at: float) -> bool:
         """A key holds for `retain` or the life of its task, and only while the store keeps its writes."""
@@ -109,7 +116,7 @@ class Judge:
             return
         for first, second in self._pairs_of_one_step():
             one, other = first.run.request, second.run.request
-            if one.order != other.order or one.chain == other.chain:
+            if one.order != other.order or one.chain == other.chain or first.step in UNDOS.values():
                 continue
             if self._excused_as_outside_the_window(first, second):
                 continue
@@ -119,12 +126,13 @@ class Judge:
     def _excused_as_outside_the_window(self, first: Effect, second: Effect) -> bool:
         """A task counts from its start, and a call counts as ended once its lease has."""
         times = [each.run.request.sent if each.run.in_task else each.at for each in (first, second)]
-        margin = _SLACK if self._facts.troubles else 25
+        margin = SLACK if self._facts.troubles else 25
         return abs(times[1] - times[0]) >= WINDOW - margin or self._excused_as_forgotten(first, second.at)
 
     def _knew_of(self, request: Request, other: Request) -> bool:
         began = self._facts.requests[other.chain].sent
-        return any(
+        approvals = [each for each in self._facts.decisions if each.order == request.order and each.approves]
+        return any(yes.knows_of_a_run and yes.at >= began for yes in approvals) or any(
             yes.question.is_about_a_repeat and yes.question.at >= began
             for yes in self._yeses(request, "confirm", self._end)
         )
@@ -170,11 +178,11 @@ class Judge:
         reply = answer.request.reply
         if reply is None or answer is not answer.request.answer:
             return False
-        return reply.reason in _NOT_TAKEN or reply.is_task_not_found
+        return reply.reason in _NOT_TAKEN or reply.is_task_not_found or reply.is_denied
 
     def _was_taken(self, no: Answer, yeses: list[Answer]) -> bool:
         reply = no.request.reply
-        if reply is None:
+        if reply is None or reply.is_denied:
             return False
         if reply.outcome == "acknowledged":  # Of two answers to a task's question, the first wins.
             rivals = [yes for yes in yeses if _subject(yes.question) == _subject(no.question)]
@@ -186,7 +194,7 @@ class Judge:
         if not (answer.question.token or answer.question.code):
             return False
         starts = [each for each in self._facts.requests if self._settings.key and each.order == answer.request.order]
-        renewals = [min(each.replied, each.sent + _SLACK) for each in starts if each.chain == each.number]
+        renewals = [min(each.replied, each.sent + SLACK) for each in starts if each.chain == each.number]
         return answer.at > max([answer.question.at, *renewals]) + TTL
 
     # Truth
@@ -204,7 +212,10 @@ class Judge:
         effects = self.effects_of(request)
         if reply.outcome == "success":
             ever = {each.step for each in self._facts.effects if self.flow(each.run.request) == self.flow(request)}
-            missing = self._settings.steps.keys() - ever
+            skipped = set(re.findall(r"Skipped (\w+)", reply.text))
+            for step in skipped & {each.step for each in effects if each.at <= request.replied}:
+                yield f"reported that {step} was refused, and it ran"
+            missing = self._settings.steps.keys() - ever - skipped
             if missing and not self._excused_as_an_id_used_again(request):
                 yield f"reported success, and {min(missing)} never ran"
         if reply.is_task_not_found and self._task_should_be_there(request):

@@ -16,6 +16,13 @@ from .upstream import REJECTIONS
 GO_ON = ("goes on", "ann")
 _AFTERWARDS = (GO_ON, GO_ON, ("starts again", "ann"))
 _FAULTS = [(fault, point) for point, faults in KINDS.items() for fault in faults]
+_OF_A_STEP = [
+    ("raises", "effect"),
+    ("raises after", "effect"),
+    ("dies after", "effect"),
+    ("is refused", "step"),
+    ("no connection", "database"),
+]
 _KINDS_OF_CLIENT = drawn.VIRTUAL["client"]
 _NO_MISHAP_ALONE = ("goes on", "sends anothers ids", "sends every token")
 _WITH_A_VALUE = {"changes client": _KINDS_OF_CLIENT, "answers wrongly": (1, 3)}
@@ -26,6 +33,11 @@ _MISHAPS: list[list[Move]] = [
     *([("time passes", span)] for span in WAITS),
     *([("time passes", span), ("resends", "ann")] for span in ("ttl", "60 hours")),
     *([("the server rejects a call", why)] for why in REJECTIONS),
+    [("is approved", "ann"), ("is denied", "ann")],
+    [("is approved", "ann"), ("time passes", "retain")],
+    [("is approved", "ann"), ("goes on", "bob"), ("goes on", "ann again")],
+    [("is approved", "ann"), ("starts again", "ann"), ("does not wait", "ann"), ("answers an old question", "ann")],
+    [("is approved", "ann"), ("the store saves",), GO_ON, ("the store rolls back",), ("starts again", "ann")],
     [("loses the reply", "ann"), ("starts again", "ann")],
     [("sends anothers ids", "bob"), ("goes on", "bob")],
     [("sends anothers ids", "ann again")],
@@ -44,7 +56,7 @@ _MISHAPS: list[list[Move]] = [
 def undisturbed(settings: Settings) -> History:
     """As many moves as take the call to its end."""
     questions = QUESTIONS.get(settings.handler, 1)
-    moves = 1 + bool(settings.confirm) + questions
+    moves = 1 + (settings.approve == "after the wait") + bool(settings.confirm) + questions
     if settings.task:
         moves += questions + 1
     return History(settings, (GO_ON,) * moves)
@@ -53,13 +65,63 @@ def undisturbed(settings: Settings) -> History:
 def with_each_single_fault(calm: Verdict) -> Iterator[History]:
     """`calm` is the verdict on the undisturbed history. In a long one, the middle only repeats the start."""
     settings, moves = calm.history
+    yield from _with_a_fault_at_each_point(calm)
+    mishaps = [each for each in _MISHAPS if _can_happen(each[0], settings)]
+    for number in _ends(len(moves) + 1, 2 if settings.handler == "asks often" else 4):
+        for mishap in mishaps:
+            yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
+
+
+def _can_happen(move: Move, settings: Settings) -> bool:
+    """Otherwise the move would change nothing."""
+    if move[0] in ("the server rejects a call", "the tool turns destructive"):
+        return settings.has_upstream
+    if move[0] in ("is approved", "is denied"):
+        return bool(settings.approve)
+    return move != ("changes client", "ann", settings.client)
+
+
+def _with_a_fault_at_each_point(calm: Verdict) -> Iterator[History]:
+    settings, moves = calm.history
     for point, count in Counter(calm.points).items():
         for number in _ends(count, 3 if point == "read" else 10):
             for fault in KINDS[point]:
                 yield History(settings, (("fault", fault, point, number), *moves, *_AFTERWARDS))
-    for number in _ends(len(moves) + 1, 4):
-        for mishap in _MISHAPS:
-            yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
+
+
+def with_each_failure(calm: Verdict) -> Iterator[History]:
+    """Each step and undo fails in each way. Then its retry fails too, or comes late, or follows the operator."""
+    settings, moves = calm.history
+    yield from _with_a_fault_at_each_point(calm)
+    faults = [("fault", fault, point) for fault, point in _OF_A_STEP if point in calm.points]
+    sequels = [
+        *([(*fault, 0), ("time passes", "lease")] for fault in faults),
+        *([("time passes", span)] for span in ("retain", "8 days")),
+        [("time passes", "lease"), ("the operator makes a round",)],
+    ]
+    for fault, sequel in itertools.product(faults, sequels):
+        for number in range(calm.points.count(fault[-1])):
+            yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
+    yield from _with_a_crash_after_a_rollback(calm)
+    yield from _with_a_failure_behind_a_paused_worker(calm)
+
+
+def _with_a_crash_after_a_rollback(calm: Verdict) -> Iterator[History]:
+    """Unlike a refusal, a rollback is not in the journal. So the leg that takes over could try that step again."""
+    settings, moves = calm.history
+    rollbacks = [number for number, kind in enumerate(settings.steps.values()) if kind == "transact"]
+    for number, point, crash in itertools.product(rollbacks, ("write", "effect"), ("dies before", "dies after")):
+        for later in range(number + 1, calm.points.count(point) + 1):
+            faults = [("fault", "raises", "effect", number), ("fault", crash, point, later)]
+            yield History(settings, (*faults, *moves, *_AFTERWARDS))
+
+
+def _with_a_failure_behind_a_paused_worker(calm: Verdict) -> Iterator[History]:
+    """It pauses after each checkpoint of the last leg, and wakes when its successor has failed."""
+    settings, moves = calm.history
+    for number, fault in itertools.product(range(len(settings.kinds)), [("raises", "effect"), ("is refused", "step")]):
+        pause = [("fault", "pauses after", "write", number + 1), ("does not wait", "ann"), ("time passes", "lease")]
+        yield History(settings, (*moves[:-1], *pause, ("fault", *fault, 0), ("resends", "ann")))
 
 
 def _ends(count: int, each: int) -> list[int]:
@@ -97,6 +159,8 @@ def at_random(seed: int, options: Options) -> History:
     # Each history leaves most kinds of trouble out, so that the others meet often.
     mishaps = rng.sample(_MISHAPS, rng.randint(0, 5))
     faults = rng.sample(_FAULTS, rng.randint(2, 6))
+    if settings.handler == "interactive":
+        faults += rng.sample(_OF_A_STEP, rng.randint(0, 4))
     names = rng.choice([["ann"], ["ann"], ["ann", "ann", "bob"], list(ORDERS)])
     moves: list[Move] = []
     for _ in range(rng.randint(3, 8 if settings.has_queue else 20)):

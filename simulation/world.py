@@ -5,9 +5,12 @@ import contextlib
 import itertools
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mrtr_state import Guard, Policy
 
+from .approver import Approver
+from .database import Database
 from .facts import Facts
 from .faults import Faults
 from .loop import Process
@@ -43,6 +46,7 @@ class World:
         self.faults = Faults(self)
         self.store = SharedStore(self.now)
         self.upstream = Upstream(self)
+        self.approver = Approver(self)
         self.queue = Queue(queue_url)
         self.clients = Process("the clients")
         self._loop = asyncio.get_running_loop()
@@ -53,6 +57,10 @@ class World:
         self._ever: list[Way] = []
         self._deaths: dict[Process, asyncio.Future[None]] = {}
         self._turns = itertools.cycle((0, 1))
+
+    @cached_property
+    def database(self) -> Database:
+        return Database(self.faults)
 
     def now(self) -> float:
         return self._loop.time() + self._offset
@@ -146,10 +154,12 @@ class World:
         policy = Policy(
             confirm=(lambda call: call.destructive) if settings.confirm == "destructive" else settings.confirm,
             repeat_window=WINDOW if settings.window else 0,
+            approve=bool(settings.approve),
             relay=settings.relay,
             rerun_after_crash=settings.rerun,
             retain=RETAIN,
             ignore_arguments=("sent_by",),
+            label=lambda call: str(call.arguments["sent_by"]),
         )
         return Guard(
             keys=[OLD_KEY] if self._keys_are_split and number == 0 else self.keys,
@@ -161,5 +171,6 @@ class World:
             audience="shop",
             principal=None if settings.way == "wrap" else lambda call: call.meta.get(USER),
             policy=policy,
+            approvals=self.approver.new_page() if settings.approve else None,
             clock=self.now,
         )

@@ -1,8 +1,9 @@
 """The app behind the middleware, during one request. The guard's own requests go with the caller's credentials."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,17 +11,22 @@ import pybase64
 
 from ...core.handler import running_leg
 from ...core.ledger.background import Background
-from ...core.protocol import Call, Json, outcomes
+from ...core.protocol import Call, Json, jsontext, outcomes
 from ...core.telemetry import log
 from ...core.tokens import digest
 from ...core.transport import Transport
 from ...endpoint import Endpoint
 from ..catalog import FAILURES, Catalog, own_meta
+from ..hang_ups import listening
 from ..jsonrpc import envelope, from_server, reply_in
 from ..params import rewritten
+from .events import event
 from .exchange import Exchange
 from .http import App, Receive, Scope, Send, TurnedAway, rejection
 from .responder import Responder
+
+_EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_OWN_IDS = range(1 << 30, 1 << 31)  # Some servers take only integers of 32 bits. A client counts from the other end.
 
 
 @dataclass(repr=False)
@@ -32,6 +38,8 @@ class Upstream:
     catalog: Catalog
     claimed: dict[tuple[str | None, object], Exchange] = field(default_factory=dict)
     """The calls that must go on if their client leaves, by session and request id."""
+    waiting: dict[tuple[str, object], "AsgiTransport"] = field(default_factory=dict)
+    """In the same way, those that the app has not heard of yet."""
 
 
 class AsgiTransport(Transport):
@@ -42,6 +50,7 @@ class AsgiTransport(Transport):
         self._message, self._id, self._call = message, message["id"], call
         self._responder = Responder(send, self._id)
         self._exchange = Exchange(upstream.app, upstream.background, self._responder.relay)
+        self._has_hung_up = False
 
     async def respond(self, endpoint: Endpoint) -> None:
         try:
@@ -49,6 +58,13 @@ class AsgiTransport(Transport):
         except asyncio.CancelledError:
             self._responder.close()
             raise
+        except TurnedAway as away:
+            if not self._responder.is_streaming:
+                raise
+            turned_away = outcomes.error(
+                outcomes.INTERNAL_ERROR, f"The server answered HTTP {away.status}. Nothing ran."
+            )
+            reply = reply_in(from_server(away.body)) or turned_away
         await self._responder.finish(reply, self._exchange.status, self._exchange.headers)
 
     async def forward(self, call: Call) -> Json:
@@ -72,11 +88,34 @@ class AsgiTransport(Transport):
     async def tool(self, call: Call) -> Mapping[str, Any] | None:
         """Raises a `TurnedAway` if the listing fails: without it, answers would escape the tool's rules."""
         try:
-            return (await self._upstream.catalog.tools(_viewer(call), self.request)).get(call.name)
+            return await self._upstream.catalog.tool(call.name, _viewer(call), self.request)
         except FAILURES as error:
             log.error("The upstream's tools/list failed with %s.", type(error).__name__)
             text = "The server behind the guard did not list its tools. Nothing ran: send the same request again."
             raise rejection(502, text, outcomes.INTERNAL_ERROR, self._id) from None
+
+    async def notify(self, method: str, params: Json) -> None:
+        if "text/event-stream" in self._call.headers.get("accept", ""):
+            message = jsontext.dumps({"jsonrpc": "2.0", "method": method, "params": params})
+            await self._responder.relay(_EVENT_STREAM, event(message))
+
+    @contextlib.contextmanager
+    def watching_for_hang_up(self) -> Iterator[None]:
+        """Without a session, nothing says whose request a cancellation names."""
+        name = (self._call.headers.get("mcp-session-id", ""), self._id)
+        if name[0]:
+            self._upstream.waiting[name] = self
+        try:
+            with listening(self._receive, self.hang_up):
+                yield
+        finally:
+            self._upstream.waiting.pop(name, None)
+
+    def hang_up(self) -> None:
+        self._has_hung_up = True
+
+    def has_hung_up(self) -> bool:
+        return self._has_hung_up
 
     async def list_names(self, report: Callable[[Collection[str] | None], None]) -> None:
         report(await self._upstream.catalog.names(b"names", self.request))
@@ -88,7 +127,7 @@ class AsgiTransport(Transport):
         if id := params.get("taskId"):
             headers.append((b"mcp-name", _as_header(id)))
         params = {**params, "_meta": own_meta(self._call) | params.get("_meta", {})}
-        message = {"jsonrpc": "2.0", "id": secrets.token_hex(8), "method": method, "params": params}
+        message = {"jsonrpc": "2.0", "id": secrets.choice(_OWN_IDS), "method": method, "params": params}
         exchange = Exchange(self._upstream.app, self._upstream.background, None)
         try:
             return await exchange.request({**self._scope, "headers": headers}, message)
