@@ -51,7 +51,7 @@ def test_installed_it_protects_the_example(tmp_path, source):
         for needs, code in [
             ("redis", "stores.RedisStore"),
             ("postgres", "stores.PostgresStore"),
-            ("sql", "__import__('mrtr_state.flow.receipts')"),
+            ("sql", "__import__('mrtr_state.flow.transactions')"),
             ("proxy", "__import__('mrtr_state.adapters.proxy.server')"),
         ]:
             failed = subprocess.run([python, "-c", f"from mrtr_state import stores, testing; {code}"], stderr=-1)
