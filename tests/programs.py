@@ -9,15 +9,19 @@ import pytest
 from examples.rig.processes import ROOT
 
 LAST_RELEASE = "5b76cd9"
+NOT_THIS_CHECKOUT = {"PYTHONPATH": ""}
+"""For the environment of an earlier release's process."""
 _HOW = {
     "redis-server": "apt install redis-server, or brew install redis",
     "redis-cli": "apt install redis-server, or brew install redis",
     "valkey-server": "micromamba install -c conda-forge valkey-server, or brew install valkey",
     "postgres": "apt install postgresql, micromamba install -c conda-forge postgresql, or brew install postgresql",
     "pgbouncer": "apt install pgbouncer, or brew install pgbouncer",
+    "chromium": "apt install chromium, or put a Chromium on PATH under that name",
     "node": "install npm, then run make js",
     "mcp1": "run make old-sdks",
     "git": "run make old-sdks",
+    "agents": "run make agents",
     "tasks": "run make old-sdks",
     "release": "run make old-sdks",
     LAST_RELEASE: "run make old-sdks",

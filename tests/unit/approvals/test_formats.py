@@ -29,7 +29,7 @@ async def restored(name):
 
 
 def test_the_vectors_are_unchanged():
-    assert sha256(TEXT).hexdigest() == "c4780ff7f4357fc6eb0efe1e510b4e408bff7e6fb5a763eafd7351ce7e0bfbf4"
+    assert sha256(TEXT).hexdigest() == "ee5bcdb25d939abd062ffaeccf493b5ca0aaf97c59a141544cb5304f18ecb829"
 
 
 async def test_a_request_in_the_index():
