@@ -156,7 +156,7 @@ class Replayer:
         if note and note.kind == "refused":
             self.steps.refuse_again(key, note)
         if note:
-            self.undos.follow_the_last_step = False
+            self.undos.follow_the_last_step &= note.value is None  # One in doubt may yet roll back.
             self._check_still_stands(key, note, arguments)
         if note and (note.value is not None or self.steps.settled(key, note, codec)):
             result = note.result

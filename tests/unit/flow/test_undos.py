@@ -434,3 +434,20 @@ class TestAtTheGate:
         reply = await order.answer(first)
         stuck = [seen for id in desk.snapshot() if (seen := await order.ledger.records.read(bytes.fromhex(id)))]
         assert (reply.reason, sum(seen.record.is_stuck for seen in stuck)) == ("repeated", 1)
+
+
+async def test_a_transact_that_rolls_back_after_a_takeover_runs_the_undos(desk, order):
+    async def books(flow: Flow):
+        await flow.step("hold", order.act, "hold")
+        flow.on_failure(flow.step, "release", order.act, "release")
+        await flow.transact("book", order.books, refuse)
+
+    def refuse(connection) -> None:
+        desk.a.link.down = True  # The store never hears how the first try ended.
+        raise NoEffect
+
+    order.use(books)
+    await order.send()
+    await asyncio.sleep(700)
+    await order.send(on=desk.b)
+    assert order.effects == ["hold", "release"]
