@@ -451,3 +451,23 @@ async def test_a_transact_that_rolls_back_after_a_takeover_runs_the_undos(desk, 
     await asyncio.sleep(700)
     await order.send(on=desk.b)
     assert order.effects == ["hold", "release"]
+
+
+async def test_a_flow_that_dies_before_its_first_undo_step_does_not_go_forward(order):
+    first_run = [True]
+
+    async def checks(flow: Flow):
+        async def release():
+            await asyncio.sleep(100 * bool(first_run and first_run.pop()))
+            await flow.step("release", order.act, "release")
+
+        await flow.step("hold", order.act, "hold")
+        flow.on_failure(release)
+        if first_run:
+            raise NoEffect
+        await flow.step("pay", order.act, "pay")
+
+    order.use(checks)
+    await order.crash()
+    await order.send()
+    assert order.effects == ["hold", "release"]
