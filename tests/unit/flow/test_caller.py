@@ -93,3 +93,8 @@ async def test_plain_crashes_raises_what_the_handler_does(buy, failures):
     failures += [ValueError(), ValueError()]
     with pytest.raises(ValueError):
         await anext(crashes(buy, {"sure": True}))
+
+
+async def test_its_crashes_end_at_a_question_that_has_no_answer(buy):
+    *_, last = [crash async for crash in Caller().crashes(buy, {})]
+    assert "has no answer" in str(last.result)

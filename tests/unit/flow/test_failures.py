@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
+import sqlalchemy as sa
 
 from mrtr_state import Flow, NoEffect, Policy, Refused
 from mrtr_state.core.protocol import outcomes
@@ -417,11 +418,12 @@ async def test_resolve_leaves_a_record_that_is_not_stuck(order):
         await order.resolve()
 
 
-async def test_resolve_says_when_there_is_no_such_record(order):
+@pytest.mark.parametrize("command", ["resolve", "show"])
+async def test_a_command_says_when_there_is_no_such_record(order, command):
     await order.send()
     await asyncio.sleep(DAY + 1)
     with pytest.raises(ValueError, match="no such record"):
-        await order.resolve()
+        await getattr(order, command)()
 
 
 async def test_a_longer_retain_keeps_a_stuck_record_longer(desk, order):
@@ -446,6 +448,24 @@ async def test_a_transact_in_doubt_is_tried_again_for_seven_days(desk, order, da
     await order.send()
     await asyncio.sleep(days * DAY)
     assert (await order.send(on=desk.b)).reason == reason
+
+
+async def test_a_transact_whose_earlier_try_holds_its_lock_stays_in_doubt(desk, order):
+    impatient = sa.create_engine(order.books.url, connect_args={"timeout": 0}, poolclass=sa.NullPool)
+
+    async def books(flow: Flow):
+        await flow.transact("book", impatient, cut_off)
+
+    def cut_off(connection) -> None:
+        desk.a.link.down = True
+
+    order.use(books)
+    await order.send()
+    await asyncio.sleep(700)
+    with order.books.begin() as frozen:
+        frozen.exec_driver_sql("DELETE FROM mrtr_state_receipts")
+        reply = await order.send(on=desk.b)
+    assert (reply.reason, (await order.show())["steps"]) == ("in_progress", {"book": "in doubt"})
 
 
 class TestLabels:

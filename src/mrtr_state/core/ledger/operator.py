@@ -128,8 +128,8 @@ async def _find(records: Records, flow: bytes) -> tuple[bytes, StoredRecord | No
 
 
 def _has_failed(seen: StoredRecord) -> bool:
-    if (record := seen.record) is None:
-        return False
+    record = seen.record
+    assert record
     reply = record.kept_reply()
     is_failure = reply is not None and outcomes.is_failure(reply)
     return is_failure or record.handle_in_doubt or record.is_stuck or record.closure is not None
