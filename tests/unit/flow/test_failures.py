@@ -462,6 +462,7 @@ async def test_a_transact_whose_earlier_try_holds_its_lock_stays_in_doubt(desk, 
     order.use(books)
     await order.send()
     await asyncio.sleep(700)
+    desk.a.link.down = False
     with order.books.begin() as frozen:
         frozen.exec_driver_sql("DELETE FROM mrtr_state_receipts")
         reply = await order.send(on=desk.b)
