@@ -434,3 +434,40 @@ class TestAtTheGate:
         reply = await order.answer(first)
         stuck = [seen for id in desk.snapshot() if (seen := await order.ledger.records.read(bytes.fromhex(id)))]
         assert (reply.reason, sum(seen.record.is_stuck for seen in stuck)) == ("repeated", 1)
+
+
+async def test_a_transact_that_rolls_back_after_a_takeover_runs_the_undos(desk, order):
+    async def books(flow: Flow):
+        await flow.step("hold", order.act, "hold")
+        flow.on_failure(flow.step, "release", order.act, "release")
+        await flow.transact("book", order.books, refuse)
+
+    def refuse(connection) -> None:
+        desk.a.link.down = True  # The store never hears how the first try ended.
+        raise NoEffect
+
+    order.use(books)
+    await order.send()
+    await asyncio.sleep(700)
+    await order.send(on=desk.b)
+    assert order.effects == ["hold", "release"]
+
+
+async def test_a_flow_that_dies_before_its_first_undo_step_does_not_go_forward(order):
+    first_run = [True]
+
+    async def checks(flow: Flow):
+        async def release():
+            await asyncio.sleep(100 * bool(first_run and first_run.pop()))
+            await flow.step("release", order.act, "release")
+
+        await flow.step("hold", order.act, "hold")
+        flow.on_failure(release)
+        if first_run:
+            raise NoEffect
+        await flow.step("pay", order.act, "pay")
+
+    order.use(checks)
+    await order.crash()
+    await order.send()
+    assert order.effects == ["hold", "release"]
