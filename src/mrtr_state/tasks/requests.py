@@ -215,6 +215,7 @@ class TaskRequest:
 
     async def _shown(self, task: Task, account: Json) -> Json:
         """Act on the server's account of a task, and return the client's."""
+        account = await self._confirmed(task, account)
         questions = answers.open_questions(account)
         if task.state.gave_up and questions:
             await self.try_to_ask("tasks/cancel", task.id)
@@ -227,6 +228,16 @@ class TaskRequest:
             with contextlib.suppress(Refused):  # The next poll or retry tries again.
                 await self._origins.keep_result(task, final)
         return shown
+
+    async def _confirmed(self, task: Task, account: Json) -> Json:
+        """While an answer moves a task to its next run, FastMCP can call it completed, with an empty result."""
+        final = final_reply(account) or {}
+        if not (self._transport.has_guarded_worker and final.get("result", {}).get("content") == []):
+            return account
+        _, reply = await self._look_up(task)
+        if "result" not in reply:
+            raise Refused("in_progress", "The task could not be looked up.")
+        return dict(reply["result"])
 
     async def _make_up_for_lost_answers(self, task: Task, questions: Json) -> Task:
         """Send them again. Those from before a cancellation are asked for again instead."""
