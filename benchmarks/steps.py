@@ -141,12 +141,23 @@ class Counting(MemoryStore):
         return await super().swap(id, expected, version, data, *args, **kwargs)
 
 
+async def a_result() -> str:
+    return "x" * 200
+
+
+@interactive(resume=True)
+async def with_results(flow: Flow, steps: int) -> None:
+    for number in range(steps):
+        await flow.step(f"step {number}", a_result)
+
+
 async def long_handler(steps: int) -> list[object]:
     guard = Guard(store=(store := Counting()))
-    await keyed(guard, partial(ours, steps))
-    assert store.writes == steps + 2
+    await keyed(guard, partial(with_results, steps))
+    await guard.aclose()  # It waits for the removal of the segments.
+    assert steps + 2 <= store.writes <= 1.05 * steps + 2
     counts = [store.writes, f"{store.written / 1000:,.0f} KB"]
-    times = await race({"": partial(keyed, guard, partial(ours, steps))}, rounds=3, repeats=1)
+    times = await race({"": partial(keyed, guard, partial(with_results, steps))}, rounds=3, repeats=1)
     return [steps, *counts, f"{times.microseconds('') / 1000:,.1f} ms"]
 
 
@@ -155,7 +166,7 @@ async def run(quick: bool) -> None:
     table(
         "A long handler, on the memory store",
         ["steps", "writes", "bytes written", "time"],
-        [await long_handler(n) for n in (10, 100, 1000)],
+        [await long_handler(n) for n in (20, 200, 2000, *([] if quick else [20_000]))],
     )
     with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:
         table("SQLite swaps", ["callers", "swaps a second"], await swaps(f"{folder}/swaps.db", rounds))

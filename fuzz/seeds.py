@@ -36,6 +36,8 @@ SEEDS = {
         b'\x07{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}\r\n\n{"id":"b","result":{}}\n',
         b'\x40{"result":{"text":"' + b"x" * 300 + b'"},"jsonrpc":"2.0","id":2}\n',
     ],
+    "journals": [bytes(range(0, 256, 5)), b"\xf8\x02\xf9\x07\x05\xfa\x07\x03\xf8\x07"],
+    "forms": [b"decision=approve&token=TOKEN", b"decision=deny&reason=Too+much%0D%0A%C3%A9&token=TOKEN"],
     "streams": [
         b'\x05: hi\r\n\r\ndata: {"method":"notifications/progress"}\n\nid: 1\ndata: {"id":1,\ndata: "result":{}}\n\n',
         b'\x09data: {"id":1,"error":{"code":1,"message":"m","data":{"reason":"x"}}}\n\n',

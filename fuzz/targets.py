@@ -20,6 +20,9 @@ from mrtr_state.core.tokens.canonical import canonical
 from mrtr_state.core.validation.schemas import BadQuestion
 from mrtr_state.stores import MemoryStore
 
+from .forms import forms
+from .journals import journals
+
 logging.disable()
 wait = asyncio.new_event_loop().run_until_complete
 
@@ -189,4 +192,5 @@ def lines(data: bytes) -> None:
                 assert json.loads(forwarded) == message and unread.id in (None, message.get("id"))
 
 
-TARGETS = {target.__name__: target for target in (tokens, records, arguments, answers, bodies, streams, lines)}
+_ALL = (tokens, records, arguments, answers, bodies, streams, lines, journals, forms)
+TARGETS = {target.__name__: target for target in _ALL}

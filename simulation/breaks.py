@@ -47,6 +47,11 @@ BREAKS = {
         "return self._request.token is None and self._start.continuation.is_blank",
         "return self._request.token is None and self._start.continuation.is_blank and not self._start.dead",
     ),
+    "a flow goes on without a segment": (
+        "flow/runner.py",
+        "            claim.note(found.summary)\n",
+        "            return Archive(Journal())\n",
+    ),
     "a no counts as a yes": ("gate/extension.py", "if answers.get(KEY) != YES:", "if not answers.get(KEY):"),
     "a token is good for any user": (
         "core/tokens/binding.py",

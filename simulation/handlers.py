@@ -6,6 +6,7 @@ The argument `sent_by` is the number of the request. The policy ignores it, so i
 from typing import TYPE_CHECKING, Any
 
 from mrtr_state import Flow, NoEffect
+from mrtr_state.flow.archive import SEGMENT_BYTES
 
 from .facts import Json, Run, Trace
 from .providers import Providers
@@ -24,6 +25,10 @@ def listing(*, destructive: bool) -> Json:
 
 def says(text: str, *, failed: bool = False) -> Json:
     return {"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": failed}
+
+
+def _a_long_text() -> str:
+    return "x" * SEGMENT_BYTES
 
 
 class Handler:
@@ -80,6 +85,8 @@ class Handler:
             elif step == "pay" and settings.once_paid == "keep":
                 flow.keep()
                 trace.is_kept = True
+            if settings.long:
+                await flow.remember(f"after {step}", _a_long_text)
         return self._receipt() + skipped
 
     async def _is_done(self, flow: Flow, step: str, kind_error: type[Exception]) -> bool:

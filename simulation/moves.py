@@ -235,6 +235,12 @@ async def the_store_rolls_back(stage: Stage) -> None:
 
 
 @_move(OF_THE_WORLD)
+async def the_store_loses_segments(stage: Stage) -> None:
+    stage.world.trouble("the store loses the segments of journals")
+    await stage.world.store.lose_segments()
+
+
+@_move(OF_THE_WORLD)
 async def the_server_restarts(stage: Stage) -> None:
     stage.world.trouble("the server restarts")
     stage.world.restart_server()

@@ -46,6 +46,8 @@ _MISHAPS: list[list[Move]] = [
     [("the keys rotate", 3)],
     [("one worker seals with a new key",)],
     [("the store saves",), GO_ON, ("the store rolls back",), ("resends", "ann")],
+    [("fault", "dies after", "effect", 0), GO_ON, ("the store loses segments",), ("time passes", "lease")],
+    [("fault", "dies after", "effect", 1), GO_ON, ("the store loses segments",), ("time passes", "lease")],
     [("the server restarts",), ("goes on", "bob"), ("goes on", "bob")],
     [("the server restarts",), ("goes on", "ann again"), ("goes on", "ann again"), ("starts again", "ann")],
     [("the tool turns destructive",), ("goes on", "ann again")],
@@ -66,7 +68,7 @@ def with_each_single_fault(calm: Verdict) -> Iterator[History]:
     """`calm` is the verdict on the undisturbed history. In a long one, the middle only repeats the start."""
     settings, moves = calm.history
     yield from _with_a_fault_at_each_point(calm)
-    mishaps = [each for each in _MISHAPS if _can_happen(each[0], settings)]
+    mishaps = [each for each in _MISHAPS if all(_can_happen(move, settings) for move in each)]
     for number in _ends(len(moves) + 1, 2 if settings.handler == "asks often" else 4):
         for mishap in mishaps:
             yield History(settings, (*moves[:number], *mishap, *moves[number:], _AFTERWARDS[-1]))
@@ -76,6 +78,8 @@ def _can_happen(move: Move, settings: Settings) -> bool:
     """Otherwise the move would change nothing."""
     if move[0] in ("the server rejects a call", "the tool turns destructive"):
         return settings.has_upstream
+    if move[0] == "the store loses segments":
+        return settings.long
     if move[0] in ("is approved", "is denied"):
         return bool(settings.approve)
     return move != ("changes client", "ann", settings.client)

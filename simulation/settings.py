@@ -24,6 +24,7 @@ _COMMON: Options = {
     "on_error": ("raises", "is kind", "goes on"),
     "checks": (False, False, True),
     "refused": ("nothing", "nothing", "nothing", "pay", "mail"),
+    "long": (False, False, True),
     "key": (False, True),
     "confirm": (False, True, "destructive"),
     "approve": (False, False, False, "after the wait", "during the wait"),
@@ -54,7 +55,7 @@ REAL_QUEUE: Options = {
     "rerun": (False, False, False, True),
 }
 """Histories on the real clock are few, so the values that matter most there are drawn more often."""
-_INTERACTIVE_ONLY = ("before", "after", "resume", "undo", "once_paid", "on_error", "checks", "refused")
+_INTERACTIVE_ONLY = ("before", "after", "resume", "undo", "once_paid", "on_error", "checks", "refused", "long")
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,6 +96,8 @@ class Settings:
     """Whether it begins by refusing an order that it has paid."""
     refused: str = "nothing"
     """The step that always raises `NoEffect`. So a single fault can strike in an undo."""
+    long: bool = False
+    """Whether it remembers so much after each step that its journal moves to segments."""
 
     def __repr__(self) -> str:
         chosen = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
@@ -152,6 +155,7 @@ KEYED_TASKS = [
     Settings("fastmcp", "interactive", "step", resume=True, key=True, task="optional"),
     Settings("fastmcp", "interactive", "step", key=True, task="required", operator="frees"),
     Settings("fastmcp", "interactive", "step", "ensure", True, key=True, task="optional", client="no tasks"),
+    Settings("fastmcp", "interactive", "step", "ensure", True, key=True, task="optional", long=True),
     Settings("fastmcp", "interactive", "step", resume=True, key=True, task="optional", undo="ensure", refused="pay"),
 ]
 """Where a key, a task and recovery meet. No pair of settings is sure to bring all three together."""
@@ -167,6 +171,7 @@ FAILING_FLOWS = [
     replace(_UNDOES_TWICE, undo="transact"),
     replace(_UNDOES_TWICE, way="handle", key=False),
     replace(_UNDOES_TWICE, checks=True),
+    replace(_UNDOES_TWICE, way="handle", before="step", long=True),
     replace(_UNDOES, once_paid="keep", refused="pay", on_error="goes on"),
 ]
 """Where undos and recovery meet, so that a fault strikes at each point of each kind of undo."""

@@ -9,6 +9,8 @@ from mrtr_state.stores import Entry, MemoryStore
 
 from .faults import Faults
 
+_SEGMENT_ID = 32  # hex digits
+
 
 class SharedStore:
     """After a rollback it doubts what it still has, as Redis and PostgreSQL do."""
@@ -30,6 +32,11 @@ class SharedStore:
             await self._memory.swap(id, None, version, data, ttl)
         then = 0.0
         self._written, self._doubtful = dict(self._saved), set(self._saved)
+
+    async def lose_segments(self) -> None:
+        for id, (version, *_) in list(self._written.items()):
+            if len(id) == _SEGMENT_ID:
+                await self._memory.swap(id, version, version, b"", 0)
 
     async def read(self, id: str) -> Entry | None:
         entry = await self._memory.read(id)

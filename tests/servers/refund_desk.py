@@ -71,8 +71,8 @@ async def pay(flow: Flow, order: str = "", plain: bool = False, asks: bool = Fal
 
 @server.tool()
 @interactive(resume=True)
-async def pay_all(flow: Flow, idempotency_key: str = "") -> str:
-    for item in map(str, range(200)):
+async def pay_all(flow: Flow, items: int = 200, idempotency_key: str = "") -> str:
+    for item in map(str, range(items)):
         with contextlib.suppress(NoEffect):
             await flow.ensure(item, act, item)
     return "Refunded."

@@ -32,10 +32,16 @@ async def refund(flow: Flow, tag: str, hang: int, idempotency_key: str) -> str:
 
     books = sqlalchemy.create_engine(f"sqlite:///{os.environ['TELLER_EFFECTS']}.{tag}.db")
     await flow.step("hold", act, tag, 1, hang)
+    if tag.endswith("long"):
+        await flow.remember("statement", a_long_statement)
     await flow.transact("books", books, write_entry, tag, hang)
     await flow.ensure("pay", act, tag, 3, hang)
     await flow.step("mail", act, tag, 4, hang)
     return "Refunded."
+
+
+def a_long_statement() -> str:
+    return "x" * 20_000
 
 
 async def bank(tag: str, fails: str) -> None:

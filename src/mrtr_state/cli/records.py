@@ -111,8 +111,10 @@ async def _show(ledger: Ledger, options: argparse.Namespace) -> None:
     if options.json:
         return print(json.dumps(record))
     for name, value in record.items():
-        if name != "steps":
+        if name not in ("earlier", "steps"):
             print(f"{name:11}{_shown(value)}")
+    if record["earlier"]:
+        print(f"{'steps':11}{record['earlier']} earlier ones: finished")
     for key, state in record["steps"].items():
         print(f"{'step':11}{_shown(key)}: {state}")
 

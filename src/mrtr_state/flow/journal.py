@@ -14,6 +14,7 @@ How = Literal["step", "ensure", "transact"]
 
 APPROVALS = ("confirm", "visit")  # They hold for exactly the text that the user saw, so they never settle.
 _ALWAYS_WRITTEN = ("format", "notes", "pending", "crashed")
+_OF_ANOTHER_KIND = "This flow began under a handler of another kind. Start the call again."
 
 
 class FlowError(RuntimeError):
@@ -76,17 +77,31 @@ class Journal(msgspec.Struct):
     """The newest."""
     failing: Apology | None = None
     """Set before the first undo. From then on the flow never goes forward."""
+    rewinds: int = 0
+    """How often this leg has forgotten what followed an answer. It is not written."""
 
     @staticmethod
     def load(state: str | None) -> "Journal":
         try:
-            return Journal() if state is None else msgspec.convert(json.loads(state), Journal)
+            return Journal() if state is None else Journal.of(json.loads(state))
         except ValueError:
-            raise FlowError("This flow began under a handler of another kind. Start the call again.") from None
+            raise FlowError(_OF_ANOTHER_KIND) from None
+
+    @staticmethod
+    def of(fields: Json) -> "Journal":
+        try:
+            return msgspec.convert(fields, Journal)
+        except ValueError:
+            raise FlowError(_OF_ANOTHER_KIND) from None
+
+    def fields(self) -> Json:
+        """Those that are written."""
+        fields = msgspec.structs.asdict(self)
+        del fields["rewinds"]
+        return {name: value for name, value in fields.items() if value or name in _ALWAYS_WRITTEN}
 
     def dump(self) -> str:
-        fields = {name: value for name, value in msgspec.to_builtins(self).items() if value or name in _ALWAYS_WRITTEN}
-        return jsontext.dumps(fields).decode()
+        return jsontext.dumps(msgspec.to_builtins(self.fields())).decode()
 
     def receive(self, answers: Json | None, tries: int) -> None:
         if self.pending is not None and answers:
@@ -143,6 +158,7 @@ class Journal(msgspec.Struct):
 
     def _forget_after(self, key: str) -> None:
         """Whatever was read, answered or done after an answer may depend on it."""
+        self.rewinds += 1
         keys = list(self.notes)
         for later in keys[keys.index(key) + 1 :]:
             note = self.notes[later]

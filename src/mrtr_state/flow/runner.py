@@ -12,6 +12,7 @@ from ..core.leg import ask_at_once
 from ..core.protocol import CannotAsk, Effect, NoEffect, Refused, limits, missing_capabilities, outcomes, replace
 from ..core.request import FlowReport, Leg
 from ..core.telemetry import log
+from .archive import Archive, SegmentGone
 from .failing import Failing
 from .flow import Flow
 from .journal import FlowError, Journal
@@ -53,12 +54,15 @@ class FlowRunner:
     async def run(self) -> Any:
         leg = self._leg
         try:
-            self._load()
+            archive = await self._load()
+        except Halt as halt:
+            leg.report = FlowReport(Effect.STARTED, halt=halt.why)
+            return self._leave(leg.report, None)
         except FlowError as error:
             is_stuck = leg.start.continuation.needs_its_handler or leg.start.checkpoint is not None
             leg.report = FlowReport(Effect.STARTED, outcomes.failure(leg.call, str(error)), is_stuck=is_stuck)
             return self._leave(leg.report, error)
-        steps = Steps(leg, self._journal, resume=self._resume)
+        steps = Steps(leg, archive, resume=self._resume)
         try:
             await with_tool_if_known(leg.request)
             return await (self._finish_failing(steps) if self._journal.failing else self._go_forward(steps))
@@ -68,13 +72,27 @@ class FlowRunner:
             leg.report = replace(self._report, effect=effect, rejected=self._rejected, undos=undos, has_doubt=has_doubt)
             steps.note()
 
-    def _load(self) -> None:
+    async def _load(self) -> Archive:
         start, call = self._leg.start, self._leg.call
-        journal, so_far = Journal.load(call.state), start.continuation
+        archive = await self._archive()
+        journal, so_far = archive.journal, start.continuation
         journal.crashed |= so_far.effect is Effect.STARTED and not journal.steps()
         journal.crashed |= start.is_blind
         journal.receive(call.answers, so_far.tries)
         self._journal = journal
+        return archive
+
+    async def _archive(self) -> Archive:
+        claim, found, state = self._leg.claim, self._leg.start.checkpoint, self._leg.call.state
+        if not (claim and state and found and found.segments):
+            return Archive(Journal.load(state))
+        try:
+            return await Archive.load(claim, state, found.segments)
+        except Refused:
+            raise Halt(Refused("in_progress", "Its finished steps could not be read, so it did not go on.")) from None
+        except SegmentGone:
+            claim.note(found.summary)
+            raise Halt(Refused("outcome_unknown", "A part of its journal is lost, so it cannot go on.")) from None
 
     async def _go_forward(self, steps: Steps) -> Any:
         for number in itertools.count():  # pragma: no branch - The last round cannot ask.

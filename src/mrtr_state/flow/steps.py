@@ -5,9 +5,11 @@ from typing import NoReturn
 
 from ..core.callbacks import NoThread
 from ..core.ledger.records import Checkpoint, Resolution
-from ..core.protocol import NoEffect, Refused, Value, limits, replace
+from ..core.protocol import NoEffect, Refused, Value, replace
 from ..core.request import Leg
-from .journal import FlowError, How, Journal, JournalEntry
+from ..core.telemetry import log
+from .archive import Archive
+from .journal import FlowError, How, JournalEntry
 from .sequencer import Halt
 from .values import Codec
 
@@ -17,6 +19,7 @@ _SAFE_TO_REPEAT = {
     "transact": 7 * 24 * _HOUR,  # Its receipt may be cleaned up.
 }
 _NAMED = 1000  # finished steps in a checkpoint
+_NAMED_OF_SEGMENTS = 100  # of those, the ones that have moved to a segment
 
 Action = Callable[[bool], Awaitable[str]]
 """Is told whether an earlier try is in doubt. Returns the result as `stored`."""
@@ -49,15 +52,16 @@ class StepFailure(Value, frozen=True):
 class Steps:
     """The steps of one leg."""
 
-    def __init__(self, leg: Leg, journal: Journal, *, resume: bool) -> None:
-        self._leg, self._journal, self._resume = leg, journal, resume
+    def __init__(self, leg: Leg, archive: Archive, *, resume: bool) -> None:
+        self._leg, self._resume = leg, resume
+        self._archive, self._journal = archive, archive.journal
         self.has_run = False
         """Whether any has acted in this leg."""
         self.failure: StepFailure | None = None
         """Of the latest step, unless another has begun since."""
         self.failed: str | None = None
         """The latest step that failed, also if the handler has gone on."""
-        self._built_on_failure = self._too_large = False
+        self._built_on_failure = self._has_warned = False
         found = leg.start.checkpoint
         if found and found.ruling and not found.ruling.is_of_a_queue:
             self._take(found, found.ruling)
@@ -156,13 +160,15 @@ class Steps:
         raise error from error.__cause__
 
     def note(self) -> None:
-        if self._leg.claim and (self._journal.steps() or self._leg.claim.record.checkpoint):
+        if self._leg.claim and (self._leg.claim.record.checkpoint or self._journal.steps()):
             self._leg.claim.note(self._progress)
 
     async def checkpoint(self, otherwise: str) -> None:
         """Return once the store has the journal, and the claim is known to be still this worker's."""
         if not self._leg.claim:
             return
+        if not self._built_on_failure:
+            await self._archive.move_out(self._leg.claim)
         try:
             await self._leg.claim.checkpoint(self._progress)
         except Refused:
@@ -179,28 +185,40 @@ class Steps:
             del self._journal.notes[key]
 
     def _progress(self) -> Checkpoint:
-        journal = self._journal
-        finished, doubt, note = [], None, JournalEntry("step", how="ensure")
-        for key, each in journal.notes.items():
+        journal, moved = self._journal, self._archive.moved
+        recent, doubt, note = [], None, JournalEntry("step", how="ensure")
+        for key, each in self._archive.recent().items():
             if each.kind == "step" and each.value is None:
                 doubt, note = key, each
             elif each.kind == "step":
-                finished.append(_text(key))
-        # A clean-up may have undone what a second try would build on.
-        state = None if self._built_on_failure or self._too_large else journal.dump().encode()
-        if state and len(state) > limits.STATE_BYTES:
-            state, self._too_large = None, True
+                recent.append(key)
+        named = (moved.steps[-_NAMED_OF_SEGMENTS:] + recent)[-_NAMED:]
+        state = self._state()
         checkpoint = Checkpoint(
             self._leg.seed,
             state,
-            finished=tuple(finished[-_NAMED:]),
+            finished=tuple(map(_text, named)),
             doubt=None if doubt is None else _text(doubt),
             repeatable=note.how != "step",
             until=_safe_until(note),
             ruling=Resolution(note.ruled.encode()) if note.ruled and self._resume else None,
             undos=journal.undos_left(),
+            segments=tuple(moved.names) if state else (),
+            unnamed=len(moved.steps) + len(recent) - len(named),
         )
-        return checkpoint.hidden_from_older_workers() if journal.has_failures() else checkpoint
+        return checkpoint.hidden_from_older_workers() if moved.names or journal.has_failures() else checkpoint
+
+    def _state(self) -> bytes | None:
+        """`None` if nothing may go on from here."""
+        if self._built_on_failure:  # A clean-up may have undone what a second try would build on.
+            return None
+        state = self._archive.dump()
+        if state is None and not self._has_warned:
+            assert self._leg.claim
+            self._has_warned = True
+            text = "The results of record %s are too large for a checkpoint. It goes on, but cannot resume from here."
+            log.warning(text, self._leg.claim.flow.hex())
+        return state
 
     def _now(self) -> int:
         assert self._leg.request.single_use_ledger

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core.ledger.records import Record
 from ..core.protocol import KEY_ARGUMENT, Declined, Json, Refused
+from ..core.tokens import FLOW_BYTES
 from ..guard import Guard, endpoints_of
 from ..stores.memory import MemoryStore
 from .player import Player
@@ -43,6 +44,8 @@ class DyingStore(MemoryStore):
         self._skipped += LEASE
 
     async def swap(self, id: str, *args: Any, **kwargs: Any) -> Any:
+        if len(id) != 2 * FLOW_BYTES:  # A segment counts only once a checkpoint names it.
+            return await super().swap(id, *args, **kwargs)
         self.latest_id = id
         self._pass_a_moment()
         found = await super().swap(id, *args, **kwargs)

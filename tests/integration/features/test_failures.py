@@ -13,6 +13,7 @@ KEYED = {"idempotency_key": "k", "order": "A7"}
 PLAIN = KEYED | {"plain": True}
 AUDITED = ("--guard", "tests.servers.audited_rules:guard")
 ALL_BUT_ONE = [str(item) for item in range(200) if item != 50]
+LONG, ALL_OF_THE_LONG = {"idempotency_key": "k", "items": 600}, [str(item) for item in range(600)]
 on_both = pytest.mark.parametrize("framework", ["mcpserver", "fastmcp"])
 
 
@@ -26,6 +27,30 @@ async def ends_in_doubt(scene):
     desk_with(scene, "times out in pay")
     await scene.call(PLAIN)
     return scene.stuck()[0]["record"]
+
+
+async def dies_in_a_long_loop(scene):
+    desk_with(scene, "dies before 550")
+    assert await scene.call(LONG, tool="pay_all") is None
+
+
+async def test_a_long_loop_resumes_after_a_crash(scene):
+    await dies_in_a_long_loop(scene)
+    await scene.restart_once_dead()
+    assert ((await scene.call(LONG, tool="pay_all")).text, scene.effects) == ("Refunded.", ALL_OF_THE_LONG)
+
+
+async def test_list_passes_over_the_segments_of_a_journal(scene):
+    await dies_in_a_long_loop(scene)
+    assert len(scene.operator("list").stdout.splitlines()) == 1
+
+
+async def test_show_counts_the_steps_that_it_does_not_name(scene):
+    await dies_in_a_long_loop(scene)
+    scene.time_passes(HOUR)
+    lines = scene.operator("show", scene.stuck()[0]["record"]).stdout.splitlines()
+    (earlier,) = [int(line.split()[1]) for line in lines if line.endswith("earlier ones: finished")]
+    assert sum(line.startswith("step ") and line.endswith("finished") for line in lines) == 550 - earlier
 
 
 async def test_a_bank_that_pays_before_it_times_out_leaves_the_books_alone(scene):
@@ -147,6 +172,19 @@ class TestAWorkerOfTheLastRelease:
         scene.start_a_refund_desk("mcpserver", release=LAST_RELEASE, rerun_after_crash=reruns)
         reply = await scene.call({"idempotency_key": "k"}, tool=tool)
         assert (reply.reason, scene.effects) == ("outcome_unknown", before)
+
+    @pytest.mark.parametrize("reruns", [False, True])
+    async def test_it_does_not_resume_a_journal_in_segments(self, scene, reruns):
+        await dies_in_a_long_loop(scene)
+        scene.start_a_refund_desk("mcpserver", release=LAST_RELEASE, rerun_after_crash=reruns)
+        assert ((await scene.call(LONG, tool="pay_all")).reason, len(scene.effects)) == ("outcome_unknown", 550)
+
+    async def test_its_long_journal_is_resumed(self, scene):
+        scene.mishap("dies before 550")
+        scene.start_a_refund_desk("mcpserver", release=LAST_RELEASE)
+        assert await scene.call(LONG, tool="pay_all") is None
+        desk_with(scene)
+        assert ((await scene.call(LONG, tool="pay_all")).text, scene.effects) == ("Refunded.", ALL_OF_THE_LONG)
 
     async def test_it_keeps_the_key_of_a_stuck_or_resolved_call_shut(self, scene):
         record = await ends_in_doubt(scene)

@@ -483,7 +483,7 @@ class TestPromise9Recovery:
     @classmethod
     def crash(cls, tellers):
         """Kill a worker in the middle of one flow for each test. A flow's name starts with the step that it dies in."""
-        names, doomed = ("pay", "pay-entry", "books", "mail", "mail-settled"), tellers.spare()
+        names, doomed = ("pay", "pay-long", "pay-entry", "books", "mail", "mail-settled"), tellers.spare()
 
         async def play():
             async with AnyWire() as wire:
@@ -497,8 +497,9 @@ class TestPromise9Recovery:
             cls.sql(tellers, name, "CREATE TABLE entries (id)")
         asyncio.run(play())
 
-    async def test_a_retry_runs_no_finished_step_again(self, tellers, wire):
-        flow = self.refund(tellers, wire, "pay")
+    @pytest.mark.parametrize("name", ["pay", "pay-long"], ids=["a short journal", "one in segments"])
+    async def test_a_retry_runs_no_finished_step_again(self, tellers, wire, name):
+        flow = self.refund(tellers, wire, name)
         assert ((await flow.start()).text, flow.effects) == ("Refunded.", [1, 2, 3, 3, 4])
 
     @pytest.mark.parametrize(("name", "tries"), [("books", 2), ("pay-entry", 1)], ids=["died in it", "died after it"])

@@ -142,7 +142,7 @@ async def test_what_never_resumes(desk, why):
     refund = Refund(desk, "ensure")
 
     async def bulky() -> str:
-        return "x" * (2 << 20)
+        return "x" * (17 << 20)
 
     @interactive(resume=True)
     async def odd(flow: Flow):

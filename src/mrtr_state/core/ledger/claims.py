@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 from ..protocol import Refused, Value, replace
 from ..telemetry import log
 from ..tokens import Continuation
+from . import segments
 from .background import Background
 from .records import Checkpoint, Known, NoRoom, Record, Records, StoredRecord
 
@@ -38,6 +39,8 @@ class Claim:
     deadline: float | None = None
     """The loop's time at which the leg is cancelled."""
     lost: bool = False
+    segments: set[bytes] = field(default_factory=set)
+    """Those that its leg has read or written. Its last write removes any that the record no longer names."""
     _writing: asyncio.Lock = field(default_factory=asyncio.Lock)
     _unconfirmed: set[bytes] = field(default_factory=set)  # versions of writes that may have landed
     _unwritten: Callable[[], Checkpoint | None] | None = None
@@ -103,6 +106,13 @@ class Claim:
             await asyncio.sleep(pause)
         raise Refused("in_progress")
 
+    async def write_segment(self, contents: bytes) -> bytes:
+        """Returns its name. It outlives the record of this leg."""
+        name, salted = segments.new(contents)
+        self.segments.add(name)
+        await segments.write(self.records, name, salted, self.records.lifetime(self.record) + self.ttl)
+        return name
+
     async def record_handle(self, handle: bytes, retain: float) -> None:
         """To make a task is an effect. Once this returns, a retry gets the handle and nothing takes the leg over."""
         last = self.record.checkpoint
@@ -137,11 +147,14 @@ class Claim:
     async def _write(self, version: bytes, record: Record | None) -> bool:
         async with self._writing:
             try:
-                return await self._swap(version, record)
+                kept = await self._swap(version, record)
             except NoRoom:
                 if not (record and record.reply and record.phase in ("ended", "freed")):
                     raise
-                return await self._swap(version, replace(record, reply=None))  # That it ended matters more than how.
+                kept = await self._swap(version, replace(record, reply=None))  # That it ended matters more than how.
+        if kept and self.segments:
+            self.background.start(segments.remove(self.records, self.segments - segments.named_by(record)))
+        return kept
 
     async def _keep_up(self) -> bool:
         """Renew the lease, with any progress that is not written yet."""

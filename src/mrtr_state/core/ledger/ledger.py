@@ -52,7 +52,8 @@ def progress(record: Record | None) -> str:
     if not (record and (checkpoint := record.checkpoint)):
         return ""
     doubt = "" if checkpoint.doubt is None else f" Step in doubt: {checkpoint.doubt!r}."
-    return f"Steps that finished: {', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
+    earlier = f"{checkpoint.unnamed} earlier ones, then " if checkpoint.unnamed else ""
+    return f"Steps that finished: {earlier}{', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
 
 
 class Ledger:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 
 from ..protocol import Json, limits, outcomes, replace
+from . import segments
 from .endings import summary_of
 from .moves import may_forget, may_go_on, standing
 from .records import Closure, Record, Records, Resolution, StoredRecord
@@ -40,6 +41,7 @@ def describe(flow: bytes, seen: StoredRecord, now: int) -> Json:
         "keyed": bool(record.retain) if record else None,
         "undos": checkpoint.undos if checkpoint else 0,
         "resolved": f"{record.closure.by}: {record.closure.note}" if record and record.closure else None,
+        "earlier": checkpoint.unnamed if checkpoint else 0,
         "steps": steps,
     }
 
@@ -168,3 +170,4 @@ def _done(record: Record) -> str:
 async def _write(records: Records, flow: bytes, seen: StoredRecord, record: Record | None) -> None:
     if await records.swap(flow, seen.version, os.urandom(16), record) is not True:
         raise ValueError("The record has just changed, so nothing was done. Look at it again.")
+    await segments.remove(records, segments.named_by(seen.record) - segments.named_by(record))

@@ -66,6 +66,10 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
     """In place of `journal`, where a worker of an earlier release would go on from it wrongly."""
     undos: int = 0
     """How many are left."""
+    segments: tuple[bytes, ...] = ()
+    """The entries that hold the older part of the journal, in their order."""
+    unnamed: int = 0
+    """How many steps finished before those in `finished`."""
 
     @property
     def state(self) -> bytes | None:
@@ -76,7 +80,7 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
 
     def summary(self) -> "Checkpoint":
         """What the operator needs of a leg that nobody will take over."""
-        return replace(self, seed=b"", journal=None, newer_journal=None)
+        return replace(self, seed=b"", journal=None, newer_journal=None, segments=())
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
@@ -120,6 +124,8 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     """The id of the approval that its flow has spent."""
     approval: bytes | None = None
     """An entry of the approvals, if it is no flow."""
+    segment: bytes | None = None
+    """A part of a long journal, if it is no flow."""
 
     @property
     def may_need_a_person(self) -> bool:
@@ -201,7 +207,7 @@ class Records:
         data, lifetime, keyed = b"", 0.0, False
         if record:
             data = self._encode(flow, record)
-            lifetime, keyed = self._lifetime(record), bool(record.retain and not record.approval)
+            lifetime, keyed = self.lifetime(record), bool(record.retain and not record.approval)
         trip = self.store.swap(flow.hex(), expected, version, data, lifetime, claim=claim, keyed=keyed)
         found = await self._trip(trip)
         return True if found is True else self._decrypt(flow, found)
@@ -227,7 +233,7 @@ class Records:
         """A full store still reads, so this makes an entry, as a new flow would."""
         await self._trip(self.store.swap(os.urandom(32).hex(), None, bytes(16), bytes(_PROBE), 0.001, claim=True))
 
-    def _lifetime(self, record: Record) -> float:
+    def lifetime(self, record: Record) -> float:
         if record.may_need_a_person:
             return max(record.retain, self._ttl, _STUCK_LIFETIME) + record.lease
         if record.phase == "freed":

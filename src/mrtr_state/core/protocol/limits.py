@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 STATE_BYTES = MIB
+JOURNAL_BYTES = 16 * MIB  # of a checkpoint with its segments
 REPLY_BYTES = MIB  # of a kept reply, and of the questions of one leg
 ANSWER_BYTES = 4 * MIB
 TOKEN_CHARACTERS = 9 * MIB  # the three above, encrypted and in base64
