@@ -78,12 +78,15 @@ class ApprovalRequests:
                 if await self.change(found, **wanted):
                     return
 
-    async def fate_of(self, earlier: EarlierRun) -> str | None:
-        """`ran`, or `may have run`. `None` if it is known not to have."""
-        found = await self.get(earlier.id)
-        if found and not found.approval.is_spent:
-            return None
-        return "ran" if found and found.approval.state == "ran" else "may have run"
+    async def run_before(self, approval: Approval) -> tuple[EarlierRun, str] | None:
+        """With its fate: `ran`, or `may have run`. A yes that was given back is no run, but may know of one."""
+        earlier = approval.earlier
+        while earlier:
+            found = await self.get(earlier.id)
+            if found is None or found.approval.is_spent:
+                return earlier, "ran" if found and found.approval.state == "ran" else "may have run"
+            earlier = found.approval.earlier
+        return None
 
     def _trusted(self, stored: Stored[Approval] | None) -> Found | None:
         if stored is None or stored.entry is None or stored.is_doubtful or stored.entry.page != self.page:

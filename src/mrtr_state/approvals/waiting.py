@@ -63,7 +63,7 @@ class Wait:
             if found.approval.state == "approved" and not self._waiters.is_latest(need.slot, self):
                 await asyncio.sleep(2 * _POLL)
         if found.approval.state == "denied":
-            return self._reply("declined", wording.denied(found.approval.reason, need.may_have_begun))
+            return self._reply("declined", await wording.denied(requests, found.approval, need.may_have_begun))
         is_decided = found.approval.state != "pending"  # One that another call has spent sends this one back, too.
         if is_decided and not self._request.transport.has_hung_up():
             if next(self._yeses) >= LOOKS:

@@ -17,9 +17,11 @@ def awaiting(may_have_begun: bool, earlier: str, directions: str) -> str:
     return " ".join(filter(None, (start, earlier, directions)))
 
 
-def denied(reason: str, may_have_begun: bool) -> str:
-    why = f"Their reason: {json.dumps(reason, ensure_ascii=False)}" if reason else ""
-    detail = ("A person has denied it.", _EARLIER_PARTS if may_have_begun else "", why)
+async def denied(requests: ApprovalRequests, approval: Approval, may_have_begun: bool) -> str:
+    """A caller who timed out never heard of the earlier run, and would take the no for the fate of that one."""
+    run = await _earlier_run(requests, approval)
+    why = f"Their reason: {json.dumps(approval.reason, ensure_ascii=False)}" if approval.reason else ""
+    detail = ("A person has denied it.", run and f"{run}.", _EARLIER_PARTS if may_have_begun else "", why)
     return str(Refused("declined", " ".join(filter(None, detail))))
 
 
@@ -31,11 +33,15 @@ async def for_a_chat(requests: ApprovalRequests, approval: Approval) -> str:
 
 async def about_the_earlier_run(requests: ApprovalRequests, approval: Approval) -> str:
     """For the page too."""
-    fate = await requests.fate_of(approval.earlier) if approval.earlier else None
-    if not (approval.earlier and fate):
+    run = await _earlier_run(requests, approval)
+    return run and f"{run}, so an approval would run it again."
+
+
+async def _earlier_run(requests: ApprovalRequests, approval: Approval) -> str:
+    if (found := await requests.run_before(approval)) is None:
         return ""
-    ago = span((requests.now() - approval.earlier.at) / 1000)
-    return f"The same call {fate} {ago} ago, so an approval would run it again."
+    earlier, fate = found
+    return f"The same call {fate} {span((requests.now() - earlier.at) / 1000)} ago"
 
 
 def span(seconds: float) -> str:

@@ -229,6 +229,17 @@ async def test_a_call_after_the_run_is_told_of_it(desk, team, handler, state, wo
     assert await team.state(id) == state
 
 
+async def test_a_no_to_a_repeat_does_not_hide_the_earlier_run(desk, team):
+    await team.approved(**ONCE)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(30)
+    team.configure({"wait": 25})
+    again = await started(desk.leg(**ONCE))
+    await team.decide(False)
+    reply = await again
+    assert (reply.reason, "The same call ran 31 seconds ago." in reply.text, len(desk.effects)) == ("declined", True, 1)
+
+
 async def test_an_approver_in_a_chat_is_told_of_the_earlier_run(desk, team):
     await team.approved(**ONCE)
     await desk.leg(**ONCE)
@@ -265,6 +276,18 @@ async def test_a_call_that_was_not_reached_is_no_earlier_run(desk, team):
     assert "may have run 1 second ago" in (await desk.leg(**ONCE)).text
     await asyncio.gather(unreached, return_exceptions=True)
     assert "The same call" not in (await desk.leg(**ONCE)).text
+
+
+async def test_a_call_that_was_not_reached_does_not_hide_the_run_before_it(desk, team):
+    await team.approved(**ONCE)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(300)
+    await team.approved(**ONCE)
+    unreached = await started(desk.leg(**ONCE, handler=out_of_reach))
+    await desk.leg(**ONCE)
+    await asyncio.gather(unreached, return_exceptions=True)
+    (request,) = await team.pending()
+    assert (request.text.startswith("The same call ran 5 minutes ago"), len(desk.effects)) == (True, 1)
 
 
 @keyed_or_not
