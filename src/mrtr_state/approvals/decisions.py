@@ -58,7 +58,7 @@ class Decisions:
         now = self.requests.now()
         for row in await self.requests.index.rows():
             found = await self.requests.get(row.id) if row.is_open(now) else None
-            is_pending = found is not None and found.approval.state == "pending"
+            is_pending = found is not None and found.approval.state == "pending" and found.approval.stands(now)
             if found and is_pending and (approver is None or await self._may_see(approver, found.approval)):
                 yield found
 

@@ -65,13 +65,17 @@ class Approval(msgspec.Struct, frozen=True):
         """Whether it can still be decided, or spent."""
         return not self.is_spent and now < self.until
 
+    def is_for(self, text: str) -> bool:
+        """Whether its decision holds for a leg of its slot."""
+        return self.text == text
+
     def call(self) -> Call:
         fields = {"principal": self.principal, "variant": self.variant, "tool": jsontext.loads(self.tool)}
         return Call("tools/call", self.name, jsontext.loads(self.arguments), **fields)
 
 
 class Slot(msgspec.Struct, frozen=True):
-    """Names the latest approval of one page, binding and text. By it, identical calls share theirs."""
+    """Names the latest approval of one page and binding. No other one stands, and identical calls share it."""
 
     approval: bytes
 

@@ -203,9 +203,10 @@ def _is_unmarked(leg: Leg) -> bool:
 async def _look(page: Page, leg: Leg) -> _Visit:
     """Find what the leg needs, and whether a yes to that stands."""
     visit, requests = _visit.get(), page.decisions.requests
-    visit.need = await need_of(page, leg)
-    found = await requests.in_slot(visit.need.slot) if visit.need else None
+    need = visit.need = await need_of(page, leg)
+    found = await requests.in_slot(need.slot) if need else None
     is_yes = found is not None and found.approval.state == "approved" and found.approval.stands(requests.now())
-    visit.yes, visit.has_looked = found if is_yes else None, True
+    is_its_own = need and found and found.approval.is_for(need.text)
+    visit.yes, visit.has_looked = found if is_yes and is_its_own else None, True
     visit.last_spent = found.id if found and found.approval.is_spent else b""
     return visit

@@ -36,7 +36,7 @@ class Need(Value, frozen=True):
             arguments,
             jsontext.dumps(tool or None),
             _as_text(call.variant),
-            _as_text(self.text),
+            self.text,
             created=now,
             until=now + milliseconds(page.expires),
             may_have_begun=self.may_have_begun,
@@ -63,8 +63,8 @@ async def need_of(page: Page, leg: Leg) -> Need | None:
     text = wanted if isinstance(wanted, str) else f"Run the tool {json.dumps(call.name)}?"
     # A model makes up a new key for each try.
     call = without_arguments(as_bound(call, request.policy), list(filter(names_the_key, call.arguments)))
-    slot = id_of("slot", page.url, pack(bind(request.config.bound_to, call)).hex(), text)
-    return Need(slot, call, text, leg.start.continuation.effect is not Effect.NONE)
+    slot = id_of("slot", page.url, pack(bind(request.config.bound_to, call)).hex())
+    return Need(slot, call, _as_text(text), leg.start.continuation.effect is not Effect.NONE)
 
 
 def _as_text(text: str) -> str:

@@ -49,7 +49,10 @@ class ApprovalRequests:
             latest = await self.entries.read(named.entry.approval, Approval) if named and named.entry else None
             found = self._trusted(latest)
             if found and found.approval.stands(self.now()):
-                return found, False
+                if found.approval.is_for(new.text):
+                    return found, False
+                await self._withdraw(found)
+                continue
             if found and found.approval.is_spent and found.id != last_spent:
                 return found, False
             if latest and not found:  # Nobody can decide it any more, so it must not count as open.
@@ -87,6 +90,12 @@ class ApprovalRequests:
                 return earlier, "ran" if found and found.approval.state == "ran" else "may have run"
             earlier = found.approval.earlier
         return None
+
+    async def _withdraw(self, found: Found) -> None:
+        """It lapses before another takes its place, so that no call runs on it unknown to that one."""
+        if lapsed := await self.change(found, until=0):
+            with contextlib.suppress(Refused):  # Its row counts as open until its own time is up.
+                await self.index.close(found.id, replace(lapsed.approval, until=self.now()))
 
     def _trusted(self, stored: Stored[Approval] | None) -> Found | None:
         if stored is None or stored.entry is None or stored.is_doubtful or stored.entry.page != self.page:

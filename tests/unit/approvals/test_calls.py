@@ -257,6 +257,47 @@ async def test_the_earlier_run_outlasts_a_request_that_expired(desk, team):
     assert "The same call ran 3 hours ago" in (await desk.leg(**ONCE)).text
 
 
+class TestATextThatChanges:
+    @pytest.fixture(autouse=True)
+    def balance(self, desk, team):
+        self.balance = 100
+        team.configure(policy=Policy(approve=lambda _: f"Pay from {self.balance - len(desk.effects)}?"))
+
+    async def test_the_run_that_changed_it_is_told_of(self, desk, team):
+        await team.approved(**ONCE)
+        await desk.leg(**ONCE)
+        reply, (request,) = await desk.leg(**ONCE), await team.pending()
+        assert ("The same call ran" in reply.text, "The same call ran" in request.text) == (True, True)
+
+    async def test_only_the_latest_can_be_decided(self, desk, team):
+        await desk.leg(**ONCE)
+        self.balance = 200
+        await desk.leg(**ONCE)
+        assert [request.text for request in await team.pending()] == ["Pay from 200?"]
+
+    async def test_a_yes_to_an_older_one_runs_no_second_call(self, desk, team):
+        await team.approved(**ONCE)
+        self.balance = 101
+        await team.approved(**ONCE)
+        assert ([(await desk.leg(**ONCE)).reason for _ in range(2)], len(desk.effects)) == ([None, WAITING], 1)
+
+    async def test_older_ones_take_no_room(self, desk):
+        for self.balance in range(30):  # noqa: B020
+            assert (await desk.leg(**ONCE)).reason == WAITING
+
+    async def test_a_run_that_comes_just_before_the_new_request_is_told_of(self, desk, team):
+        id = await team.approved(**ONCE)
+
+        async def after_a_run(go):
+            self.balance = 100
+            await desk.leg(on=desk.b, **ONCE)
+            return await go()
+
+        self.balance = 200
+        at_write(desk.a, id, after_a_run)
+        assert ("The same call ran" in (await desk.leg(**ONCE)).text, len(desk.effects)) == (True, 1)
+
+
 async def out_of_reach(call):
     await asyncio.sleep(2)
     raise NotRun

@@ -29,7 +29,7 @@ async def restored(name):
 
 
 def test_the_vectors_are_unchanged():
-    assert sha256(TEXT).hexdigest() == "ee5bcdb25d939abd062ffaeccf493b5ca0aaf97c59a141544cb5304f18ecb829"
+    assert sha256(TEXT).hexdigest() == "7b6a30b1af1f4474c133deeb4fce5554be2bf05a560bdf2a3704c349e4be104a"
 
 
 async def test_a_request_in_the_index():
