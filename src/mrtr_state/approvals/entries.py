@@ -65,9 +65,10 @@ class Approval(msgspec.Struct, frozen=True):
         """Whether it can still be decided, or spent."""
         return not self.is_spent and now < self.until
 
-    def is_for(self, text: str) -> bool:
-        """Whether its decision holds for a leg of its slot."""
-        return self.text == text
+    def is_for(self, text: str, *, may_have_begun: bool) -> bool:
+        """Whether it holds for a leg of its slot. A yes to go on with a flow is none to start another."""
+        starts_anew = self.may_have_begun and not may_have_begun
+        return self.text == text and (self.state == "denied" or not starts_anew)
 
     def call(self) -> Call:
         fields = {"principal": self.principal, "variant": self.variant, "tool": jsontext.loads(self.tool)}

@@ -206,7 +206,7 @@ async def _look(page: Page, leg: Leg) -> _Visit:
     need = visit.need = await need_of(page, leg)
     found = await requests.in_slot(need.slot) if need else None
     is_yes = found is not None and found.approval.state == "approved" and found.approval.stands(requests.now())
-    is_its_own = need and found and found.approval.is_for(need.text)
+    is_its_own = need and found and found.approval.is_for(need.text, may_have_begun=need.may_have_begun)
     visit.yes, visit.has_looked = found if is_yes and is_its_own else None, True
     visit.last_spent = found.id if found and found.approval.is_spent else b""
     return visit

@@ -49,7 +49,7 @@ class ApprovalRequests:
             latest = await self.entries.read(named.entry.approval, Approval) if named and named.entry else None
             found = self._trusted(latest)
             if found and found.approval.stands(self.now()):
-                if found.approval.is_for(new.text):
+                if found.approval.is_for(new.text, may_have_begun=new.may_have_begun):
                     return found, False
                 await self._withdraw(found)
                 continue
@@ -58,7 +58,7 @@ class ApprovalRequests:
             if latest and not found:  # Nobody can decide it any more, so it must not count as open.
                 await self.index.remove(latest.id)
             await self.index.check_room(new)
-            approval = replace(new, earlier=_earlier_run(latest))
+            approval = replace(new, earlier=_earlier_run(latest, new))
             stored = await self.entries.write(os.urandom(ID_BYTES), None, approval, self._lifetime(approval))
             assert stored
             outlives_a_decision = 2 * self._lifetime(approval) + self._ttl + _DAY
@@ -86,7 +86,7 @@ class ApprovalRequests:
         earlier = approval.earlier
         while earlier:
             found = await self.get(earlier.id)
-            if found is None or found.approval.is_spent:
+            if found is None or found.approval.is_spent or found.approval.may_have_begun:
                 return earlier, "ran" if found and found.approval.state == "ran" else "may have run"
             earlier = found.approval.earlier
         return None
@@ -109,10 +109,12 @@ class ApprovalRequests:
         return max(0, approval.until - self.now()) / 1000 + (_DAY if approval.earlier else _HOUR)
 
 
-def _earlier_run(latest: Stored[Approval] | None) -> EarlierRun | None:
+def _earlier_run(latest: Stored[Approval] | None, new: Approval) -> EarlierRun | None:
     if latest is None or latest.entry is None:
         return None
     approval = latest.entry
     if approval.is_spent or latest.is_doubtful:  # The write that spent it may be lost.
         return EarlierRun(latest.id, approval.changed or approval.created, approval.seed)
+    if approval.may_have_begun and not new.may_have_begun:  # It was for a flow that began without a yes.
+        return approval.earlier or EarlierRun(latest.id, approval.created, b"")
     return approval.earlier

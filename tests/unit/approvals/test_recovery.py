@@ -47,6 +47,25 @@ async def test_a_takeover_without_a_mark_goes_on_after_a_yes(team, unmarked):
     assert ((await unmarked.retry()).text, unmarked.effects) == ("paid 7", TWICE)
 
 
+async def test_a_yes_to_go_on_starts_no_flow_from_the_top(desk, team, unmarked):
+    await team.approved(**unmarked.leg)
+    reply = await desk.leg(**unmarked.leg | {"idempotency_key": "other"})
+    assert (reply.reason, unmarked.effects) == (WAITING, ["hold", "pay"])
+
+
+async def test_a_new_start_is_told_of_the_flow_that_waited_to_go_on(desk, team, unmarked):
+    await unmarked.retry()
+    await desk.leg(**unmarked.leg | {"idempotency_key": "other"})
+    (request,) = await team.pending()
+    assert request.text.startswith("The same call may have run")
+
+
+async def test_a_no_to_going_on_holds_for_a_new_start(desk, team, unmarked):
+    await unmarked.retry()
+    await team.decide(False)
+    assert (await desk.leg(**unmarked.leg | {"idempotency_key": "other"})).reason == "declined"
+
+
 async def test_a_rerun_whose_mark_was_never_written_needs_a_yes(desk, team):
     team.configure(policy=Policy(approve=True, rerun_after_crash=True))
     await team.approved(**KEYED, seconds=5)
