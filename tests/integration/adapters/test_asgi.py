@@ -14,6 +14,7 @@ from mrtr_state import Guard, Policy
 from mrtr_state.adapters.asgi import GuardMiddleware
 from mrtr_state.adapters.asgi.events import EventReader, event
 from tests.servers.teller import low_level
+from tests.unit.approvals.team import approvals
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def slow_app(effects):
             await asyncio.sleep(5)
             effects.append("done")
         await send(
-            {"type": "http.response.body", "body": event(json.dumps({"id": message["id"], "result": {}}).encode())}
+            {"type": "http.response.body", "body": event(json.dumps({"id": message.get("id"), "result": {}}).encode())}
         )
 
     return app
@@ -112,6 +113,31 @@ async def post(app, arguments, pause=0):
 
     await app({"type": "http", "method": "POST", "path": "/mcp", "headers": headers}, unread.get, send)
     return b"".join(got)
+
+
+@pytest.mark.parametrize("during", ["approve", "notify"])
+async def test_a_call_that_is_cancelled_before_its_wait_spends_no_yes(clock, during):
+    async def slowly(_):
+        await asyncio.sleep(0.5)
+        return True
+
+    page = approvals(wait=25, notify=slowly if during == "notify" else None)
+    guard = Guard(audience="desk", policy=Policy(approve=slowly if during == "approve" else True), approvals=page)
+    app = GuardMiddleware(slow_app(effects := []), guard, anonymous=True)
+    headers = {"mcp-session-id": "s", "mcp-protocol-version": "2025-11-25"}
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), headers=headers) as client:
+
+        def send(method, params, **id):
+            return client.post("http://localhost/mcp", json={"jsonrpc": "2.0", "method": method, "params": params} | id)
+
+        call = asyncio.create_task(send("tools/call", {"name": "act"}, id=1))
+        await asyncio.sleep(0.25)
+        await send("notifications/cancelled", {"requestId": 1})
+        await asyncio.sleep(1)
+        (request,) = await page.pending()
+        await page.decide(request.id, approve=True, by="meg")
+        await call
+    assert effects == []
 
 
 @pytest.mark.parametrize(("key", "whole"), [(None, True), ("k", False)])

@@ -157,8 +157,8 @@ class GuardMiddleware:
         """That is an older client's way to hang up, and a claimed leg must go on."""
         match message:
             case {"method": "notifications/cancelled", "params": {"requestId": str(id) | int(id)}}:
-                if waiting := self._upstream.waiting.get((headers.get("mcp-session-id", ""), id)):
-                    waiting.hang_up()
+                if transport := self._upstream.in_the_guard.get((headers.get("mcp-session-id", ""), id)):
+                    transport.hang_up()
                 if exchange := self._upstream.claimed.get((headers.get("mcp-session-id"), id)):
                     await exchange.cancel_questions()
                     raise TurnedAway(202, [], b"")

@@ -38,8 +38,8 @@ class Upstream:
     catalog: Catalog
     claimed: dict[tuple[str | None, object], Exchange] = field(default_factory=dict)
     """The calls that must go on if their client leaves, by session and request id."""
-    waiting: dict[tuple[str, object], "AsgiTransport"] = field(default_factory=dict)
-    """In the same way, those that the app has not heard of yet."""
+    in_the_guard: dict[tuple[str, object], "AsgiTransport"] = field(default_factory=dict)
+    """In the same way, all that the guard has. The app may not have heard of one yet."""
 
 
 class AsgiTransport(Transport):
@@ -54,7 +54,8 @@ class AsgiTransport(Transport):
 
     async def respond(self, endpoint: Endpoint) -> None:
         try:
-            reply = await endpoint.serve(self._call, self)
+            with self._cancellable():
+                reply = await endpoint.serve(self._call, self)
         except asyncio.CancelledError:
             self._responder.close()
             raise
@@ -99,17 +100,19 @@ class AsgiTransport(Transport):
             message = jsontext.dumps({"jsonrpc": "2.0", "method": method, "params": params})
             await self._responder.relay(_EVENT_STREAM, event(message))
 
+    def watching_for_hang_up(self) -> contextlib.AbstractContextManager[object]:
+        return listening(self._receive, self.hang_up)
+
     @contextlib.contextmanager
-    def watching_for_hang_up(self) -> Iterator[None]:
+    def _cancellable(self) -> Iterator[None]:
         """Without a session, nothing says whose request a cancellation names."""
         name = (self._call.headers.get("mcp-session-id", ""), self._id)
         if name[0]:
-            self._upstream.waiting[name] = self
+            self._upstream.in_the_guard[name] = self
         try:
-            with listening(self._receive, self.hang_up):
-                yield
+            yield
         finally:
-            self._upstream.waiting.pop(name, None)
+            self._upstream.in_the_guard.pop(name, None)
 
     def hang_up(self) -> None:
         self._has_hung_up = True
