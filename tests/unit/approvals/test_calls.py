@@ -282,7 +282,7 @@ class TestATextThatChanges:
         assert ([(await desk.leg(**ONCE)).reason for _ in range(2)], len(desk.effects)) == ([None, WAITING], 1)
 
     async def test_older_ones_take_no_room(self, desk):
-        for self.balance in range(30):  # noqa: B020
+        for self.balance in range(30):
             assert (await desk.leg(**ONCE)).reason == WAITING
 
     async def test_a_run_that_comes_just_before_the_new_request_is_told_of(self, desk, team):
