@@ -6,6 +6,7 @@ import contextvars
 import signal
 import sys
 import time
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ _BROWSER_STARTS = 15
 _IN_A_TAB = "The user can decide it on the approvals page, which is open in their browser."
 _IN_THE_INBOX = "The user can decide it on the page of their running inbox."
 _RUN_THE_INBOX = "No approvals page is open. To decide it, the user must run `mrtr-state inbox` in a terminal."
+_ON_THIS_STORE = "It needs the MRTR_STATE_KEYS and MRTR_STATE_STORE of this server's environment."
 _NO_WAY = (
     "No approvals page is open. If none opens in their browser, the user must set BROWSER or DISPLAY "
     "in this server's environment."
@@ -35,9 +37,11 @@ _NO_WAY = (
 
 
 class LocalPage(Page):
-    def __init__(self, user: str, server: str, wait: float, expires: float) -> None:
+    def __init__(
+        self, user: str, server: str, wait: float, expires: float, home_is_usable: Callable[[], bool] | None
+    ) -> None:
         super().__init__(f"local:{user}", self._user_of, lambda *_: True, None, wait, expires, self_approval=True)
-        self._user, self._server = user, server
+        self._user, self._server, self._home_is_usable = user, server, home_is_usable
         self._opened_for: dict[bytes, float] = {}
         self._announcing: asyncio.Task[None] | None = None
 
@@ -58,7 +62,9 @@ class LocalPage(Page):
                 return _IN_A_TAB
             case "inbox":
                 return _IN_THE_INBOX
-        return _RUN_THE_INBOX if self.config and self.config.shared else _NO_WAY
+        if self._home_is_usable:
+            return _RUN_THE_INBOX if self._home_is_usable() else _NO_WAY
+        return f"{_RUN_THE_INBOX} {_ON_THIS_STORE}" if self.config and self.config.shared else _NO_WAY
 
     async def serve_inbox(self, stop: asyncio.Event) -> None:
         try:
@@ -123,11 +129,16 @@ class LocalPage(Page):
 
 
 class LocalApprovals(Approvals):
-    """All that have one user and one store count as one page."""
+    """All that have one user and one store count as one page.
 
-    def __init__(self, *, user: str, server: str = "", wait: float = 0) -> None:
+    `home_is_usable` is for a guard on `~/.mrtr-state`, which is where an inbox looks unless it is told otherwise.
+    """
+
+    def __init__(
+        self, *, user: str, server: str = "", wait: float = 0, home_is_usable: Callable[[], bool] | None = None
+    ) -> None:
         super().__init__(url="http://localhost", approver=lambda _: None, may_approve=lambda *_: True, wait=wait)
-        self._page: LocalPage = LocalPage(user, server, wait, self._page.expires)
+        self._page: LocalPage = LocalPage(user, server, wait, self._page.expires, home_is_usable)
 
     async def serve_inbox(self) -> None:
         """Until SIGINT or SIGTERM."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..core.store import Entry, Page, Store
+from ..core.store import Entry, Store
 from ..core.telemetry import log
 from ..core.tokens import KeyRing
 from ..guard import Guard
@@ -25,8 +25,30 @@ def exists() -> bool:
 
 
 def guard(**settings: Any) -> Guard:
-    home = _Home()
-    return Guard(keys=_HomeRing(home), store=_HomeStore(home), **settings)  # type: ignore[arg-type]
+    """For a command that shows what others wrote. In memory, it would report that there is nothing."""
+    try:
+        ring, store = _open()
+    except ValueError as error:
+        raise ValueError(f"The folder ~/.mrtr-state cannot be used. {error}.") from None
+    return Guard(keys=ring, store=store, **settings)  # type: ignore[arg-type]
+
+
+class Home:
+    """For `wrap`: it is opened at first need, and gives way to memory."""
+
+    def guard(self, **settings: Any) -> Guard:
+        return Guard(keys=_HomeRing(self), store=_HomeStore(self), **settings)  # type: ignore[arg-type]
+
+    def is_usable(self) -> bool:
+        return isinstance(self.opened[1], SQLiteStore)
+
+    @cached_property
+    def opened(self) -> tuple[KeyRing, SQLiteStore | MemoryStore]:
+        try:
+            return _open()
+        except ValueError as error:
+            log.warning("The folder ~/.mrtr-state cannot be used, so nothing outlives this process. %s.", error)
+            return KeyRing(os.urandom(32)), MemoryStore()
 
 
 def _folder() -> Path | None:
@@ -35,23 +57,19 @@ def _folder() -> Path | None:
     return Path(home, ".mrtr-state") if os.path.isabs(home) else None
 
 
-class _Home:
-    @cached_property
-    def opened(self) -> tuple[KeyRing, SQLiteStore | MemoryStore]:
-        try:
-            if (folder := _folder()) is None:
-                raise ValueError("HOME is not set")
-            folder.mkdir(mode=0o700, exist_ok=True)
-            if folder.stat().st_uid != os.getuid():
-                raise ValueError("It belongs to another user")
-            if not os.access(folder, os.W_OK):
-                raise ValueError("It cannot be written")
-            folder.chmod(0o700)
-            return _ring(folder / "key"), SQLiteStore(folder / "state.db")
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            log.warning("The folder ~/.mrtr-state cannot be used, so nothing outlives this process. %s.", cause)
-            return KeyRing(os.urandom(32)), MemoryStore()
+def _open() -> tuple[KeyRing, SQLiteStore]:
+    if (folder := _folder()) is None:
+        raise ValueError("HOME is not set")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid != os.getuid():
+            raise ValueError("It belongs to another user")
+        if not os.access(folder, os.W_OK):
+            raise ValueError("It cannot be written")
+        folder.chmod(0o700)
+        return _ring(folder / "key"), SQLiteStore(folder / "state.db")
+    except OSError as error:
+        raise ValueError(error.strerror) from None
 
 
 def _ring(path: Path) -> KeyRing:
@@ -68,7 +86,7 @@ def _ring(path: Path) -> KeyRing:
 
 
 class _HomeRing(KeyRing):
-    def __init__(self, home: _Home) -> None:
+    def __init__(self, home: Home) -> None:
         self._home = home
 
     def encrypt(self, purpose: bytes, plain: bytes) -> bytes:
@@ -79,7 +97,7 @@ class _HomeRing(KeyRing):
 
 
 class _HomeStore(Store):
-    def __init__(self, home: _Home) -> None:
+    def __init__(self, home: Home) -> None:
         self._home = home
 
     async def read(self, id: str) -> Entry | None:
@@ -87,10 +105,6 @@ class _HomeStore(Store):
 
     async def swap(self, *args: Any, **kwargs: Any) -> Any:
         return await self._home.opened[1].swap(*args, **kwargs)
-
-    async def page(self, cursor: str | None) -> Page:
-        store = self._home.opened[1]
-        return await store.page(cursor) if isinstance(store, SQLiteStore) else ([], None)
 
     async def aclose(self) -> None:
         if "opened" in vars(self._home):

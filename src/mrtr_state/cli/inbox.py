@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import os
 
+from ..core.telemetry import log
 from ..guard import Guard, endpoints_of
 from . import guards, home
 
@@ -19,6 +20,8 @@ def run(options: argparse.Namespace) -> None:
     guard = (home.guard if home.is_wanted() else Guard.from_env)(approvals=approvals)
     if not endpoints_of(guard).config.shared:
         raise ValueError("inbox needs the store of the wrapped servers. Unset MRTR_STATE_STORE, or set it as they do.")
+    if not home.is_wanted() and home.exists():
+        log.warning("MRTR_STATE_STORE is set, so this inbox does not show the requests in ~/.mrtr-state.")
     guards.with_audit_log(guard, options)
 
     async def serve() -> None:

@@ -97,7 +97,7 @@ def _imported(options: argparse.Namespace) -> Guard | None:
 
 
 def _guard_for_wrap(options: argparse.Namespace, user: str) -> Guard:
-    settings = _settings(options)
+    settings, folder = _settings(options), home.Home() if home.is_wanted() else None
     if options.approve_wait is not None and not settings["policy"].approve:
         raise ValueError("--approve-wait applies to --approve and --approve-destructive. Add one of them, or drop it.")
     if settings["policy"].approve:
@@ -106,14 +106,17 @@ def _guard_for_wrap(options: argparse.Namespace, user: str) -> Guard:
         wait = _APPROVE_WAIT if options.approve_wait is None else options.approve_wait
         check_seconds("--approve-wait", wait, zero=True)
         settings["approvals"] = LocalApprovals(
-            user=user, server=options.audience or _name_of(options.command), wait=wait
+            user=user,
+            server=options.audience or _name_of(options.command),
+            wait=wait,
+            home_is_usable=folder.is_usable if folder else None,
         )
-    if not home.is_wanted():
+    if folder is None:
         guard = Guard.from_env(**settings)
         if options.audience is None and endpoints_of(guard).config.shared:
             raise ValueError("A shared store needs --audience NAME, a name for this server alone.")
         return guard
-    guard = home.guard(**{"audience": _audience_of(options.command)} | settings)
+    guard = folder.guard(**{"audience": _audience_of(options.command)} | settings)
     endpoints_of(guard).amend(key_scope=secrets.token_hex(16))  # A model will send the key "1" again tomorrow.
     return guard
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.adapters.host import shredder
+from tests.integration.adapters.host import PATIENCE, shredder
 
 WINDOW = ("--repeat-window", "60")
 
@@ -115,6 +115,15 @@ async def test_a_folder_that_cannot_be_used_gives_way_to_memory(start, folder, f
     host.process.stdin.close()
     await host.status()
     assert (host.effects, "nothing outlives this process" in host.log) == (["shred"], True)
+
+
+@pytest.mark.parametrize("words", [("list", "--stuck"), ("inbox",)], ids=" ".join)
+def test_no_command_takes_a_folder_that_cannot_be_used_for_an_empty_one(folder, words):
+    folder.mkdir()
+    (folder / "key").write_text("half")
+    command, env = [sys.executable, "-m", "mrtr_state", *words], os.environ | {"BROWSER": "true"}
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    assert (ended.returncode, "is damaged" in ended.stderr) == (1, True)
 
 
 async def test_the_operators_commands_find_its_records(call):

@@ -93,6 +93,17 @@ async def test_with_a_store_in_memory_the_reply_names_no_inbox(machine):
     assert ("BROWSER" in text, INBOX in text) == (True, False)
 
 
+async def test_without_its_folder_the_reply_names_no_inbox(machine):
+    text = await (await machine.wrap(0, HOME=str(machine.folder / "no/where"))).write()
+    assert ("BROWSER" in text, INBOX in text, machine.file.exists()) == (True, False, False)
+
+
+async def test_with_a_store_of_its_own_the_reply_says_what_the_inbox_needs(machine):
+    store = f"sqlite:///{machine.folder}/state.db"
+    text = await (await machine.wrap(0, "--audience", "files", MRTR_STATE_KEYS=KEY, MRTR_STATE_STORE=store)).write()
+    assert (INBOX in text, "MRTR_STATE_STORE" in text, store in text) == (True, True, False)
+
+
 async def test_a_watching_tab_serves_another_wrap(machine, open_tab):
     first, second = await asyncio.gather(machine.wrap(0), machine.wrap(120, "--audience", "second"))
     await first.write("first")
@@ -142,6 +153,12 @@ async def test_the_inbox_ends_cleanly_with_no_link_in_a_pipe(machine, open_tab, 
     inbox.send_signal(number)
     output, errors = await inbox.communicate()
     assert (inbox.returncode, output, errors.count(b"\n"), b"http" in errors) == (0, b"", 1, False)
+
+
+async def test_an_inbox_on_another_store_says_what_it_cannot_show(machine):
+    await (await machine.wrap(0)).write()
+    inbox = await machine.start("inbox", MRTR_STATE_KEYS=KEY, MRTR_STATE_STORE=f"sqlite:///{machine.folder}/state.db")
+    assert b"does not show the requests in ~/.mrtr-state" in await inbox.stderr.readline()
 
 
 async def test_a_terminal_gets_a_new_link_once_the_last_is_used(machine):
