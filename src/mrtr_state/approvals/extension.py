@@ -40,7 +40,9 @@ class _Spend:
             return False
         seen = await claim.records.read(claim.flow)
         is_unmarked = seen is None or (seen.record is not None and seen.record.approved_by != self.yes.id)
-        return claim.lost or not is_unmarked
+        is_still_held = seen and seen.record and seen.record.lease and seen.version == claim.version
+        may_yet_be_marked = bool(is_still_held) and claim.record.approved_by == self.yes.id  # by a write that is late
+        return claim.lost or may_yet_be_marked or not is_unmarked
 
 
 @dataclass(repr=False)

@@ -97,6 +97,25 @@ async def test_a_yes_stays_spent_while_a_takeover_could_run_on_its_mark(desk, te
     assert await team.state(id) == "running"
 
 
+async def test_a_yes_stays_spent_while_its_mark_could_still_land(desk, team):
+    team.configure(policy=Policy(approve=True, rerun_after_crash=True))
+    await team.approved(**KEYED)
+
+    async def out_of_reach(call):
+        desk.a.link.faults[:] = ["hang", "lost request"]  # a renewal with the mark, and the end of the claim
+        await asyncio.sleep(15)
+        raise NotRun
+
+    with pytest.raises(NotRun):
+        await desk.leg(**KEYED, handler=out_of_reach)
+    await desk.clock.kill(desk.a)
+    await desk.a.link.late.pop()()
+    await asyncio.sleep(31)
+    for call in (ONCE, KEYED):
+        await desk.leg(on=desk.b, **call)
+    assert len(desk.effects) == 1
+
+
 async def test_a_yes_stays_spent_once_a_takeover_has_run_on_its_mark(desk, team):
     team.configure(policy=Policy(approve=True, rerun_after_crash=True), ttl=600)
     id = await team.approved(**KEYED)
