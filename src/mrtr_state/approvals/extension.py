@@ -159,8 +159,12 @@ class SpendApproval(Extension):
 
     async def _note_ending(self, id: bytes, state: State) -> None:
         """The reply does not wait long for this, which only the page needs."""
-        requests = self._page.decisions.requests
-        noting = requests.try_to_update(id, lambda approval: {"state": state} if approval.is_spent else {})
+
+        def ended(approval: Approval) -> dict[str, object]:
+            """`ran` stays: a worker that was taken over may wake, and fail on what its successor did."""
+            return {"state": state} if approval.state in ("running", "failed") else {}
+
+        noting = self._page.decisions.requests.try_to_update(id, ended)
         await asyncio.wait([self._background.start(noting)], timeout=1)
 
     async def _give_back(self, spend: _Spend) -> None:

@@ -75,6 +75,22 @@ async def test_a_rerun_whose_mark_was_never_written_needs_a_yes(desk, team):
     assert (reply.reason, "The same call may have run" in reply.text, len(desk.effects)) == (WAITING, True, 1)
 
 
+async def test_a_worker_that_wakes_to_fail_does_not_hide_its_successors_run(desk, team):
+    team.configure(policy=Policy(approve=True, rerun_after_crash=True))
+    id = await team.approved(**KEYED)
+
+    async def overtaken(call):
+        await asyncio.sleep(15)  # A renewal writes the mark.
+        desk.a.link.down = True
+        await asyncio.sleep(40)
+        await desk.leg(on=desk.b, **KEYED)
+        desk.a.link.down = False
+        return says("It is taken.", isError=True)
+
+    await desk.leg(**KEYED, handler=overtaken)
+    assert (len(desk.effects), await team.state(id)) == (1, "ran")
+
+
 async def test_retry_later_needs_no_second_yes(desk, team):
     refund = Refund(desk, "ensure", stall=None)
     refund.failures["pay"] = ConnectionError()
