@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from fastmcp.server.providers.addressing import hashed_backend_name
 from mcp import Client, MCPError, StdioServerParameters, types
 
 from examples.rig.processes import ROOT
@@ -145,3 +146,12 @@ def test_the_typescript_client_can_read_the_refusal_of_a_call_that_asked_for_an_
     options = ("--confirm", "simulate-*", "--repeat-window", "60", "--", *reference_server("everything"))
     endings = json.loads(subprocess.check_output([*client, *WRAP, *options], timeout=120))
     assert endings == [[-31000, "declined"], "taskCreated", [-31000, "repeated"]]
+
+
+@pytest.mark.parametrize("options", [("--confirm", "pay"), ("--approve", "pay", "--approve-wait", "0")], ids=str)
+async def test_a_pattern_covers_a_tools_alias_in_fastmcp(tmp_path, options):
+    (effects := tmp_path / "effects").touch()
+    words = [*WRAP[1:], *options, "--", sys.executable, str(ROOT / "tests/servers/shop.py"), str(effects)]
+    async with Client(StdioServerParameters(command="env", args=["BROWSER=true", *words])) as client:
+        reply = await client.call_tool(hashed_backend_name("shop", "pay"), {})
+    assert (effects.read_text(), "mrtr-state/reason" in reply.meta) == ("", True)
