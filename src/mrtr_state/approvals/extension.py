@@ -40,7 +40,9 @@ class _Spend:
             return False
         seen = await claim.records.read(claim.flow)
         is_unmarked = seen is None or (seen.record is not None and seen.record.approved_by != self.yes.id)
-        return claim.lost or not is_unmarked
+        is_still_held = seen and seen.record and seen.record.lease and seen.version == claim.version
+        may_yet_be_marked = bool(is_still_held) and claim.record.approved_by == self.yes.id  # by a write that is late
+        return claim.lost or may_yet_be_marked or not is_unmarked
 
 
 @dataclass(repr=False)
@@ -157,8 +159,12 @@ class SpendApproval(Extension):
 
     async def _note_ending(self, id: bytes, state: State) -> None:
         """The reply does not wait long for this, which only the page needs."""
-        requests = self._page.decisions.requests
-        noting = requests.try_to_update(id, lambda approval: {"state": state} if approval.is_spent else {})
+
+        def ended(approval: Approval) -> dict[str, object]:
+            """`ran` stays: a worker that was taken over may wake, and fail on what its successor did."""
+            return {"state": state} if approval.state in ("running", "failed") else {}
+
+        noting = self._page.decisions.requests.try_to_update(id, ended)
         await asyncio.wait([self._background.start(noting)], timeout=1)
 
     async def _give_back(self, spend: _Spend) -> None:
@@ -203,9 +209,10 @@ def _is_unmarked(leg: Leg) -> bool:
 async def _look(page: Page, leg: Leg) -> _Visit:
     """Find what the leg needs, and whether a yes to that stands."""
     visit, requests = _visit.get(), page.decisions.requests
-    visit.need = await need_of(page, leg)
-    found = await requests.in_slot(visit.need.slot) if visit.need else None
+    need = visit.need = await need_of(page, leg)
+    found = await requests.in_slot(need.slot) if need else None
     is_yes = found is not None and found.approval.state == "approved" and found.approval.stands(requests.now())
-    visit.yes, visit.has_looked = found if is_yes else None, True
+    is_its_own = need and found and found.approval.is_for(need.text, may_have_begun=need.may_have_begun)
+    visit.yes, visit.has_looked = found if is_yes and is_its_own else None, True
     visit.last_spent = found.id if found and found.approval.is_spent else b""
     return visit

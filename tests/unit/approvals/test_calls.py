@@ -229,6 +229,17 @@ async def test_a_call_after_the_run_is_told_of_it(desk, team, handler, state, wo
     assert await team.state(id) == state
 
 
+async def test_a_no_to_a_repeat_does_not_hide_the_earlier_run(desk, team):
+    await team.approved(**ONCE)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(30)
+    team.configure({"wait": 25})
+    again = await started(desk.leg(**ONCE))
+    await team.decide(False)
+    reply = await again
+    assert (reply.reason, "The same call ran 31 seconds ago." in reply.text, len(desk.effects)) == ("declined", True, 1)
+
+
 async def test_an_approver_in_a_chat_is_told_of_the_earlier_run(desk, team):
     await team.approved(**ONCE)
     await desk.leg(**ONCE)
@@ -244,6 +255,47 @@ async def test_the_earlier_run_outlasts_a_request_that_expired(desk, team):
     await desk.leg(**ONCE)
     await asyncio.sleep(3 * 3600)
     assert "The same call ran 3 hours ago" in (await desk.leg(**ONCE)).text
+
+
+class TestATextThatChanges:
+    @pytest.fixture(autouse=True)
+    def balance(self, desk, team):
+        self.balance = 100
+        team.configure(policy=Policy(approve=lambda _: f"Pay from {self.balance - len(desk.effects)}?"))
+
+    async def test_the_run_that_changed_it_is_told_of(self, desk, team):
+        await team.approved(**ONCE)
+        await desk.leg(**ONCE)
+        reply, (request,) = await desk.leg(**ONCE), await team.pending()
+        assert ("The same call ran" in reply.text, "The same call ran" in request.text) == (True, True)
+
+    async def test_only_the_latest_can_be_decided(self, desk, team):
+        await desk.leg(**ONCE)
+        self.balance = 200
+        await desk.leg(**ONCE)
+        assert [request.text for request in await team.pending()] == ["Pay from 200?"]
+
+    async def test_a_yes_to_an_older_one_runs_no_second_call(self, desk, team):
+        await team.approved(**ONCE)
+        self.balance = 101
+        await team.approved(**ONCE)
+        assert ([(await desk.leg(**ONCE)).reason for _ in range(2)], len(desk.effects)) == ([None, WAITING], 1)
+
+    async def test_older_ones_take_no_room(self, desk):
+        for self.balance in range(30):
+            assert (await desk.leg(**ONCE)).reason == WAITING
+
+    async def test_a_run_that_comes_just_before_the_new_request_is_told_of(self, desk, team):
+        id = await team.approved(**ONCE)
+
+        async def after_a_run(go):
+            self.balance = 100
+            await desk.leg(on=desk.b, **ONCE)
+            return await go()
+
+        self.balance = 200
+        at_write(desk.a, id, after_a_run)
+        assert ("The same call ran" in (await desk.leg(**ONCE)).text, len(desk.effects)) == (True, 1)
 
 
 async def out_of_reach(call):
@@ -265,6 +317,18 @@ async def test_a_call_that_was_not_reached_is_no_earlier_run(desk, team):
     assert "may have run 1 second ago" in (await desk.leg(**ONCE)).text
     await asyncio.gather(unreached, return_exceptions=True)
     assert "The same call" not in (await desk.leg(**ONCE)).text
+
+
+async def test_a_call_that_was_not_reached_does_not_hide_the_run_before_it(desk, team):
+    await team.approved(**ONCE)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(300)
+    await team.approved(**ONCE)
+    unreached = await started(desk.leg(**ONCE, handler=out_of_reach))
+    await desk.leg(**ONCE)
+    await asyncio.gather(unreached, return_exceptions=True)
+    (request,) = await team.pending()
+    assert (request.text.startswith("The same call ran 5 minutes ago"), len(desk.effects)) == (True, 1)
 
 
 @keyed_or_not

@@ -47,6 +47,25 @@ async def test_a_takeover_without_a_mark_goes_on_after_a_yes(team, unmarked):
     assert ((await unmarked.retry()).text, unmarked.effects) == ("paid 7", TWICE)
 
 
+async def test_a_yes_to_go_on_starts_no_flow_from_the_top(desk, team, unmarked):
+    await team.approved(**unmarked.leg)
+    reply = await desk.leg(**unmarked.leg | {"idempotency_key": "other"})
+    assert (reply.reason, unmarked.effects) == (WAITING, ["hold", "pay"])
+
+
+async def test_a_new_start_is_told_of_the_flow_that_waited_to_go_on(desk, team, unmarked):
+    await unmarked.retry()
+    await desk.leg(**unmarked.leg | {"idempotency_key": "other"})
+    (request,) = await team.pending()
+    assert request.text.startswith("The same call may have run")
+
+
+async def test_a_no_to_going_on_holds_for_a_new_start(desk, team, unmarked):
+    await unmarked.retry()
+    await team.decide(False)
+    assert (await desk.leg(**unmarked.leg | {"idempotency_key": "other"})).reason == "declined"
+
+
 async def test_a_rerun_whose_mark_was_never_written_needs_a_yes(desk, team):
     team.configure(policy=Policy(approve=True, rerun_after_crash=True))
     await team.approved(**KEYED, seconds=5)
@@ -54,6 +73,22 @@ async def test_a_rerun_whose_mark_was_never_written_needs_a_yes(desk, team):
     await asyncio.sleep(31)
     reply = await desk.leg(**KEYED, seconds=5)
     assert (reply.reason, "The same call may have run" in reply.text, len(desk.effects)) == (WAITING, True, 1)
+
+
+async def test_a_worker_that_wakes_to_fail_does_not_hide_its_successors_run(desk, team):
+    team.configure(policy=Policy(approve=True, rerun_after_crash=True))
+    id = await team.approved(**KEYED)
+
+    async def overtaken(call):
+        await asyncio.sleep(15)  # A renewal writes the mark.
+        desk.a.link.down = True
+        await asyncio.sleep(40)
+        await desk.leg(on=desk.b, **KEYED)
+        desk.a.link.down = False
+        return says("It is taken.", isError=True)
+
+    await desk.leg(**KEYED, handler=overtaken)
+    assert (len(desk.effects), await team.state(id)) == (1, "ran")
 
 
 async def test_retry_later_needs_no_second_yes(desk, team):
