@@ -62,6 +62,10 @@ class FlowRunner:
         try:
             await with_tool_if_known(leg.request)
             return await (self._finish_failing(steps) if self._journal.failing else self._go_forward(steps))
+        except asyncio.CancelledError:  # A framework's own time limit makes an ordinary error of it.
+            if self._journal.effect() is Effect.STARTED:
+                self._report = FlowReport(Effect.STARTED, halt=Refused("outcome_unknown", "It was cancelled."))
+            raise
         finally:
             effect = self._report.effect if self._report.is_certain else self._journal.effect()
             undos, has_doubt = self._journal.undos_left(), bool(self._journal.in_doubt())

@@ -498,3 +498,54 @@ async def test_the_flow_knows_its_call_without_the_token(order):
 
     order.use(who)
     assert (await order.answer(await order.send())).text == "('alice', None, None)"
+
+
+class TestAFrameworksOwnTimeLimit:
+    """It cancels the handler inside the leg, and makes an ordinary error of that."""
+
+    @pytest.fixture
+    def impatient(self, order):
+        async def impatient(call):
+            try:
+                async with asyncio.timeout(5):
+                    return await order.raising(call)
+            except TimeoutError:
+                return says("Timed out.", isError=True)
+
+        return impatient
+
+    async def test_a_step_in_doubt_stays_listed(self, order, impatient):
+        order.goes_wrong(book=DIES_AFTER)
+        reply = await order.send(handler=impatient)
+        assert (reply.reason, await order.is_stuck(), order.effects) == ("outcome_unknown", True, WHOLE[:2])
+
+    async def test_the_same_key_goes_on(self, order, impatient):
+        order.goes_wrong(pay=DIES_BEFORE)
+        await order.send(handler=impatient)
+        assert ((await order.send()).text, order.effects) == ("Ordered.", WHOLE)
+
+    async def test_the_same_key_finishes_the_undos(self, order, impatient):
+        order.goes_wrong(pay=NoEffect(), release=DIES_BEFORE)
+        await order.send(handler=impatient)
+        await order.send()
+        assert order.effects == ["hold", "book", "void", "release"]
+
+    async def test_before_any_step_it_is_an_ordinary_failure(self, order, impatient):
+        async def slow(flow: Flow):
+            await asyncio.sleep(10)
+
+        order.use(slow)
+        assert ((await order.send(handler=impatient)).text, await order.is_stuck()) == ("Timed out.", False)
+
+
+async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(order):
+    async def gives_up(flow: Flow):
+        paying = asyncio.create_task(flow.step("pay", order.act, "pay"))
+        await asyncio.sleep(5)
+        paying.cancel()
+        await paying
+
+    order.use(gives_up)
+    order.goes_wrong(pay=DIES_AFTER)
+    await order.send()
+    assert (await order.is_stuck(), order.effects) == (True, ["pay"])
