@@ -58,7 +58,12 @@ async def run_handler(leg: Leg) -> LegResult:
     result = _result(leg, report, report.reply or leg.raised or returned)
     if report.is_certain or report.resumable:
         result = replace(result, effect=report.effect, resumable=report.resumable)
-    return _with_remarks(leg, result, report) if result.reply and outcomes.is_failure(result.reply) else result
+    if result.reply and outcomes.is_failure(result.reply):
+        return _with_remarks(leg, result, report)
+    # A wrapper around the handler may have made a plain result of its failure. Only a tool's has room for a remark.
+    if (report.is_stuck or report.invites_retry) and leg.call.method == "tools/call":
+        return _with_remarks(leg, result, report)
+    return replace(result, is_stuck=True) if report.is_stuck else result
 
 
 def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:

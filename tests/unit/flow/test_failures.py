@@ -549,3 +549,28 @@ async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(ord
     order.goes_wrong(pay=DIES_AFTER)
     await order.send()
     assert (await order.is_stuck(), order.effects) == (True, ["pay"])
+
+
+class TestAWrapperThatMakesAResultOfTheError:
+    """A decorator or middleware above `@interactive`, whose reply is not marked as an error."""
+
+    @pytest.fixture
+    def lenient(self, order):
+        async def lenient(call):
+            try:
+                return await order.raising(call)
+            except TimeoutError:
+                return says("Sorry.") if call.method == "tools/call" else {"result": {"messages": []}}
+
+        return lenient
+
+    @pytest.mark.parametrize("method", ["tools/call", "prompts/get"])
+    async def test_a_step_in_doubt_stays_listed(self, order, lenient, method):
+        order.goes_wrong(book=TimeoutError())
+        await order.send(handler=lenient, call={"method": method})
+        shown = await order.show()
+        assert (shown["stuck"], shown["steps"].get("book"), order.effects) == (True, "in doubt", WHOLE[:2])
+
+    async def test_the_caller_hears_to_keep_its_key(self, order, lenient):
+        order.goes_wrong(pay=TimeoutError())
+        assert (await order.send(handler=lenient)).text == f"Sorry. {Refused('retry_later')}"

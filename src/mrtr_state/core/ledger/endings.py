@@ -15,7 +15,7 @@ def answer_in_doubt() -> Refused:
 
 
 def last_record(claim: Claim, how: Close, result: LegResult) -> Record:
-    succeeded = how is Close.END and outcomes.is_success(result.reply)
+    succeeded = how is Close.END and outcomes.is_success(result.reply) and not result.is_stuck
     record = replace(claim.record if succeeded else claim.latest(), lease=0)
     if how in (Close.END, Close.FREE):
         is_stuck = how is Close.END and (result.is_stuck or outcomes.is_unknown(result.reply))
@@ -51,7 +51,7 @@ def leaves_answers(start: LegStart) -> bool:
 
 
 def _ended(record: Record, phase: Literal["ended", "freed"], reply: Json | None) -> Record:
-    summary = None if outcomes.is_success(reply) else summary_of(record)
+    summary = None if outcomes.is_success(reply) and not record.is_stuck else summary_of(record)
     record = replace(record, continuation=None, answers=None, checkpoint=summary, handle_in_doubt=False)
     return replace(record, phase=phase, reply=encode_reply(reply))
 
