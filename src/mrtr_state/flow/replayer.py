@@ -158,7 +158,7 @@ class Replayer:
         if note:
             self.undos.follow_the_last_step &= note.value is None  # One in doubt may yet roll back.
             self._check_still_stands(key, note, arguments)
-        if note and (note.value is not None or self.steps.settled(key, note, codec)):
+        if note and (note.value is not None or self.steps.settled(key, how, note, codec)):
             result = note.result
         else:
             self._begin_step(key)

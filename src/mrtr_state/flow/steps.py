@@ -81,7 +81,7 @@ class Steps:
         checkpoint = self._progress()
         return checkpoint.state is not None and checkpoint.repeatable and not 0 < checkpoint.until <= self._now()
 
-    def settled(self, key: str, note: JournalEntry, codec: Codec) -> bool:
+    def settled(self, key: str, how: How, note: JournalEntry, codec: Codec) -> bool:
         """Whether the operator has given this step, which is in doubt, its result."""
         if ruled := note.ruled:
             note.ruled = None
@@ -96,6 +96,8 @@ class Steps:
             if not self._leg.start.checkpoint:
                 raise _unknown(f"Step {key!r} is in doubt.")
             self._journal.crashed = True
+        elif note.how != how and not note.is_vain:  # Neither a receipt nor a downstream key covers both tries.
+            raise _unknown(f"Step {key!r} is in doubt, and has changed from {note.how} to {how} since.")
         return note.value is not None
 
     def record_caught_refusal(self) -> None:

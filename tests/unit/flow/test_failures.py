@@ -574,3 +574,26 @@ class TestAWrapperThatMakesAResultOfTheError:
     async def test_the_caller_hears_to_keep_its_key(self, order, lenient):
         order.goes_wrong(pay=TimeoutError())
         assert (await order.send(handler=lenient)).text == f"Sorry. {Refused('retry_later')}"
+
+
+class TestADeployThatChangesTheKindOfAStepInDoubt:
+    @pytest.fixture(params=["step", "transact"])
+    async def deployed(self, request, order):
+        async def changed(flow: Flow):
+            if request.param == "step":
+                return await flow.step("hold", order.act, "hold")
+            return await flow.transact("hold", order.books, order.write, "hold")
+
+        order.goes_wrong(hold=TimeoutError())
+        await order.send()
+        order.use(changed)
+
+    async def test_it_is_not_tried_again(self, order, deployed):
+        reasons = [(await order.send()).reason for _ in range(2)]
+        assert (reasons, await order.is_stuck(), order.effects) == (["outcome_unknown"] * 2, True, ["hold"])
+
+    @pytest.mark.parametrize(("result", "effects"), [(b'"hold"', ["hold"]), (None, ["hold", "hold"])])
+    async def test_it_goes_on_once_it_is_settled(self, order, deployed, result, effects):
+        await order.send()
+        await order.settle("hold", result)
+        assert ((await order.send()).text, order.effects) == ("hold", effects)
