@@ -184,7 +184,8 @@ class Replayer:
         skipped = [self.journal.notes[key] for key in self._unreached if key in self.journal.notes]
         skipped_a_step = any(entry.kind == "step" and not entry.stale for entry in skipped)
         owed = self.leg.start.dead and skipped_a_step  # The dead leg had the same no, and went on to its steps.
-        self._check_nothing_skipped("The handler returned", excused=self._declined and not owed)
+        hides_a_doubt = any(entry.kind == "step" and entry.value is None for entry in skipped)
+        self._check_nothing_skipped("The handler returned", excused=self._declined and not (owed or hides_a_doubt))
 
     def _begin_step(self, key: str) -> None:
         if not self.leg.request.single_use_ledger:

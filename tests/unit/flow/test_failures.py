@@ -6,7 +6,7 @@ import contextlib
 import pytest
 import sqlalchemy as sa
 
-from mrtr_state import Flow, NoEffect, Policy, Refused
+from mrtr_state import Declined, Flow, NoEffect, Policy, Refused
 from mrtr_state.core.protocol import outcomes
 from tests.desk import says
 from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE
@@ -597,3 +597,20 @@ class TestADeployThatChangesTheKindOfAStepInDoubt:
         await order.send()
         await order.settle("hold", result)
         assert ((await order.send()).text, order.effects) == ("hold", effects)
+
+
+async def test_a_return_after_a_caught_no_does_not_hide_an_earlier_doubt(order):
+    async def pay(flow: Flow):
+        try:
+            await flow.confirm("sure", order.text)
+        except Declined:
+            return "Nothing was paid."
+        return await flow.ensure("pay", order.act, "pay")
+
+    order.use(pay)
+    order.text = "Pay $5?"
+    order.goes_wrong(pay=TimeoutError())
+    await order.answer(await order.send())
+    order.text = "Pay $6?"
+    text = (await order.answer(await order.send(), False)).text
+    assert ("Step 'pay' may have acted." in text, await order.is_stuck(), order.effects) == (True, True, ["pay"])
