@@ -122,6 +122,9 @@ class Journal(msgspec.Struct):
     def has_failures(self) -> bool:
         return self.failing is not None or any(note.kind == "refused" for note in self.notes.values())
 
+    def has_result(self, key: str) -> bool:
+        return key in self.notes and self.notes[key].value is not None
+
     def in_doubt(self) -> list[str]:
         return [key for key in self.steps() if self.notes[key].value is None]
 

@@ -155,16 +155,17 @@ class Replayer:
         note = self.reach(key, "step")
         if note and note.kind == "refused":
             self.steps.refuse_again(key, note)
-        if note:
-            self.undos.follow_the_last_step &= note.value is None  # One in doubt may yet roll back.
-            self._check_still_stands(key, note, arguments)
-        if note and (note.value is not None or self.steps.settled(key, how, note, codec)):
-            result = note.result
-        else:
+        try:
+            if note:
+                self._check_still_stands(key, note, arguments)
+            if note and (note.value is not None or self.steps.settled(key, how, note, codec)):
+                return codec.load(note.result)
             self._begin_step(key)
-            result = await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action)
-        self.undos.follow_the_last_step = False
-        return codec.load(result)
+            fingerprint = _fingerprint(*arguments) if self._approved else ""
+            return codec.load(await self.steps.run(key, how, fingerprint, action))
+        finally:  # A step may be done, and still raise: a timeout can strike while the audit hook hears of it.
+            if self.journal.has_result(key):
+                self.undos.follow_the_last_step = False
 
     def _check_still_stands(self, key: str, note: JournalEntry, arguments: Any) -> None:
         if note.stale and not self.sequencer.cleaning_up:
@@ -176,9 +177,7 @@ class Replayer:
         """Whether a step would now skip nothing of an earlier leg."""
         if not isinstance(key, str):  # It is about to be refused.
             return True
-        entry = self.journal.notes.get(key)
-        has_result = entry is not None and entry.value is not None
-        return has_result or self.is_undoing or self._unreached <= {key}
+        return self.journal.has_result(key) or self.is_undoing or self._unreached <= {key}
 
     def check_return(self) -> None:
         skipped = [self.journal.notes[key] for key in self._unreached if key in self.journal.notes]

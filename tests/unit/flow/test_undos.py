@@ -471,3 +471,20 @@ async def test_a_flow_that_dies_before_its_first_undo_step_does_not_go_forward(o
     await order.crash()
     await order.send()
     assert order.effects == ["hold", "release"]
+
+
+async def test_a_step_that_is_done_when_its_timeout_strikes_stands_with_nothing_undone(desk, order):
+    async def slow_trail(event):
+        await asyncio.sleep(10 * (event.key == "pay"))
+
+    async def pays(flow: Flow):
+        await flow.step("book", order.act, "book")
+        flow.on_failure(flow.step, "void", order.act, "void")
+        async with asyncio.timeout(5):
+            await flow.step("pay", order.act, "pay")
+        flow.keep()
+
+    desk.configure(audit=slow_trail)
+    order.use(pays)
+    await order.send()
+    assert (order.effects, await order.is_stuck()) == (["book", "pay"], True)
