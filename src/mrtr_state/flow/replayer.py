@@ -165,7 +165,7 @@ class Replayer:
             return codec.load(await self.steps.run(key, how, fingerprint, action))
         finally:  # A step may be done, and still raise: a timeout can strike while the audit hook hears of it.
             if self.journal.has_result(key):
-                self.undos.follow_the_last_step = False
+                self.undos.note_a_step()
 
     def _check_still_stands(self, key: str, note: JournalEntry, arguments: Any) -> None:
         if note.stale and not self.sequencer.cleaning_up:

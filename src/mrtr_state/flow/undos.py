@@ -1,6 +1,8 @@
 """The callbacks of `Flow.on_failure`. Each run of the handler adds them anew, and the journal counts them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 from .journal import Journal
 
@@ -11,18 +13,28 @@ class Undos:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._added: list[Undo] = []
-        self.follow_the_last_step = False
-        """Whether one was added since the last step that was done. If not, they may not cover that step."""
+        self._handler = asyncio.current_task()
+        self._uncovered: set[asyncio.Task[Any] | None] = set()
+        """The tasks that have done a step which no undo follows."""
+
+    def note_a_step(self) -> None:
+        self._uncovered.add(asyncio.current_task())
 
     def add(self, undo: Undo) -> None:
         self._added.append(undo)
-        self.follow_the_last_step = True
+        self._uncovered = set(filter(self._owes_its_own, self._uncovered))
         if not self._journal.failing:  # A replay may get further than the run that failed did.
             self._journal.undos_added = max(self._journal.undos_added, len(self._added))
 
     def drop(self) -> None:
+        self._uncovered.clear()
         if not self._journal.failing:
             self._journal.undos_dropped = max(self._journal.undos_dropped, len(self._added))
+
+    @property
+    def follow_the_last_step(self) -> bool:
+        """That of each helper too. If not, they may not cover that step."""
+        return not self._uncovered
 
     @property
     def are_at_hand(self) -> bool:
@@ -39,3 +51,10 @@ class Undos:
         while journal.undos_left():
             yield self._added[journal.undos_added - journal.undos_run - 1]
             journal.undos_run += 1
+
+    def _owes_its_own(self, task: asyncio.Task[Any] | None) -> bool:
+        """A helper that runs beside this one, or has failed beside it, may not have got as far as to add its undo."""
+        adding = asyncio.current_task()
+        if task is None or task in (adding, self._handler):
+            return False
+        return not task.done() or (adding is not self._handler and (task.cancelled() or task.exception() is not None))

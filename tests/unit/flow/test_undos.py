@@ -488,3 +488,43 @@ async def test_a_step_that_is_done_when_its_timeout_strikes_stands_with_nothing_
     order.use(pays)
     await order.send()
     assert (order.effects, await order.is_stuck()) == (["book", "pay"], True)
+
+
+class TestAHelperBetweenItsStepAndItsUndo:
+    @pytest.fixture(autouse=True)
+    def trip(self, order):
+        async def trip(flow: Flow):
+            async def reserve(name, pause):
+                await flow.step(name, order.act, name)
+                await asyncio.sleep(pause)
+                flow.on_failure(flow.step, f"undo {name}", order.act, f"undo {name}")
+
+            async def fail():
+                await asyncio.sleep(1)
+                raise NoEffect
+
+            await flow.step("log", order.act, "log")
+            await asyncio.gather(reserve("a", order.pause), reserve("b", 0), fail())
+
+        order.use(trip)
+
+    async def test_the_undo_of_another_does_not_cover_it(self, order):
+        order.pause = 2
+        text = (await order.send()).text
+        assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["log", "a", "b"])
+
+    async def test_its_own_undo_covers_it(self, order):
+        order.pause = 0.5
+        await order.send()
+        assert (await order.is_stuck(), order.effects[3:]) == (False, ["undo a", "undo b"])
+
+
+async def test_one_undo_covers_the_steps_of_a_gather_that_is_over(order):
+    async def both(flow: Flow):
+        await asyncio.gather(flow.step("a", order.act, "a"), flow.step("b", order.act, "b"))
+        flow.on_failure(flow.step, "undo", order.act, "undo")
+        raise NoEffect
+
+    order.use(both)
+    await order.send()
+    assert order.effects == ["a", "b", "undo"]
