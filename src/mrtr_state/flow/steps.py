@@ -16,6 +16,7 @@ _SAFE_TO_REPEAT = {
     "ensure": 23 * _HOUR,  # Services forget an idempotency key after a day.
     "transact": 7 * 24 * _HOUR,  # Its receipt may be cleaned up.
 }
+_LONG_AGO = 1  # as the `began` of a step that only the operator can free from its doubt
 _NAMED = 1000  # finished steps in a checkpoint
 
 Action = Callable[[bool], Awaitable[str]]
@@ -89,6 +90,7 @@ class Steps:
             try:
                 note.result = codec.dump(codec.parse(f"[{ruled}]"))
             except ValueError:
+                note.began = _LONG_AGO  # It is known to have run, so `rerun_after_crash` must not repeat it.
                 raise _unknown(f"The result that step {key!r} was settled with does not fit its annotation.") from None
         elif 0 < _safe_until(note) <= self._now():
             raise _unknown(f"Step {key!r} began too long ago to be tried again.")
@@ -149,6 +151,9 @@ class Steps:
         may_have_acted = key in self._journal.notes
         is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
         may_pass = (how != "step" or not may_have_acted) and not is_final
+        is_a_crash = not isinstance(error, Exception)
+        if how == "step" and may_have_acted and not is_a_crash and self._leg.request.retried_by != "a queue":
+            self._journal.notes[key].began = _LONG_AGO  # Its record may stay, as that of an undo does.
         self.has_run |= may_have_acted
         self.failed = key
         self.failure = StepFailure(key, error, may_have_acted, may_pass, isinstance(raised, NotSent))

@@ -614,3 +614,27 @@ async def test_a_return_after_a_caught_no_does_not_hide_an_earlier_doubt(order):
     order.text = "Pay $6?"
     text = (await order.answer(await order.send(), False)).text
     assert ("Step 'pay' may have acted." in text, await order.is_stuck(), order.effects) == (True, True, ["pay"])
+
+
+class TestRerunAfterCrashWhereNoCrashLeftTheDoubt:
+    @pytest.fixture(autouse=True)
+    def reruns(self, desk):
+        desk.configure(policy=Policy(rerun_after_crash=True))
+
+    async def test_a_plain_undo_that_raised_is_not_repeated(self, order):
+        order.goes_wrong(pay=NoEffect(), void=TimeoutError())
+        await order.send()
+        assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["hold", "book", "void"])
+
+    async def test_that_undo_can_be_settled(self, order):
+        order.goes_wrong(pay=NoEffect(), void=TimeoutError())
+        await order.send()
+        await order.settle("void", b'"void"')
+        await order.send()
+        assert (order.effects, await order.is_stuck()) == (["hold", "book", "void", "release"], False)
+
+    async def test_a_step_that_was_settled_with_a_result_that_does_not_fit_is_not_repeated(self, order):
+        order.goes_wrong(book=DIES_AFTER)
+        await order.crash()
+        await order.settle("book", b"[]")
+        assert ([(await order.send()).reason for _ in range(2)], order.effects) == (["outcome_unknown"] * 2, WHOLE[:2])
