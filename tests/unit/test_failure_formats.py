@@ -13,7 +13,8 @@ from tests.desk import says
 from tests.unit.test_appended_formats import call, restored
 
 TEXT = (Path(__file__).parents[1] / "vectors/v1-failures.json").read_bytes()
-FROZEN = json.loads(TEXT)
+DOUBTS_TEXT = (Path(__file__).parents[1] / "vectors/v1-doubts.json").read_bytes()
+FROZEN, DOUBTS = json.loads(TEXT), json.loads(DOUBTS_TEXT)
 KEYED = {"idempotency_key": "k"}
 
 
@@ -21,13 +22,14 @@ def never() -> dict:
     raise AssertionError
 
 
-async def shown(name):
-    ledger = endpoints_of(await restored(name, FROZEN)).config.ledger
-    return await operator.show(ledger.records, bytes.fromhex(FROZEN[name]["records"][0]["id"]), ledger.now())
+async def shown(name, vectors=FROZEN):
+    ledger = endpoints_of(await restored(name, vectors)).config.ledger
+    return await operator.show(ledger.records, bytes.fromhex(vectors[name]["records"][0]["id"]), ledger.now())
 
 
 def test_the_vectors_are_unchanged():
     assert sha256(TEXT).hexdigest() == "98845bf694d1114449131366c4b24e6776ca143415d51da8f638310aa8a2886c"
+    assert sha256(DOUBTS_TEXT).hexdigest() == "4b69f996b21fe49fa2f542cffec64a582aaa717873ebcd7706665650508a0d42"
 
 
 async def test_a_failing_flow_with_a_caught_refusal_finishes_its_undo_with_an_exact_result():
@@ -72,3 +74,7 @@ async def test_a_resolved_record():
 
 async def test_a_queues_ruling_is_not_the_operators():
     assert (await shown("queue"))["steps"]["pay"] == "in doubt"
+
+
+async def test_an_ending_with_two_steps_in_doubt():
+    assert (await shown("doubts", DOUBTS))["steps"] == {"pay": "in doubt", "alert": "in doubt"}

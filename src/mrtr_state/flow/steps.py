@@ -17,7 +17,7 @@ _SAFE_TO_REPEAT = {
     "transact": 7 * 24 * _HOUR,  # Its receipt may be cleaned up.
 }
 _LONG_AGO = 1  # as the `began` of a step that only the operator can free from its doubt
-_NAMED = 1000  # finished steps in a checkpoint
+_NAMED = 1000  # finished steps in a checkpoint, and as many in doubt
 
 Action = Callable[[bool], Awaitable[str]]
 """Is told whether an earlier try is in doubt. Returns the result as `stored`."""
@@ -187,10 +187,11 @@ class Steps:
 
     def _progress(self) -> Checkpoint:
         journal = self._journal
-        finished, doubt, note = [], None, JournalEntry("step", how="ensure")
+        finished, doubts, note = [], [], JournalEntry("step", how="ensure")
         for key, each in journal.notes.items():
             if each.kind == "step" and each.value is None:
-                doubt, note = key, each
+                doubts.append(_text(key))
+                note = each
             elif each.kind == "step":
                 finished.append(_text(key))
         # A clean-up may have undone what a second try would build on.
@@ -201,11 +202,12 @@ class Steps:
             self._leg.seed,
             state,
             finished=tuple(finished[-_NAMED:]),
-            doubt=None if doubt is None else _text(doubt),
+            doubt=doubts[-1] if doubts else None,
             repeatable=note.how != "step",
             until=_safe_until(note),
             ruling=Resolution(note.ruled.encode()) if note.ruled and self._resume else None,
             undos=journal.undos_left(),
+            earlier_doubts=tuple(doubts[-_NAMED:-1]),
         )
         return checkpoint.hidden_from_older_workers() if journal.has_failures() else checkpoint
 

@@ -638,3 +638,36 @@ class TestRerunAfterCrashWhereNoCrashLeftTheDoubt:
         await order.crash()
         await order.settle("book", b"[]")
         assert ([(await order.send()).reason for _ in range(2)], order.effects) == (["outcome_unknown"] * 2, WHOLE[:2])
+
+
+class TestSeveralDoubts:
+    """The payment times out, and so does the alert that the handler sends about it."""
+
+    @pytest.fixture(autouse=True)
+    def alerts(self, order):
+        async def alerts(flow: Flow):
+            try:
+                await flow.ensure("pay", order.act, "pay")
+            except TimeoutError:
+                await flow.step("alert", order.act, "alert")
+
+        order.use(alerts)
+        order.goes_wrong(pay=TimeoutError())
+
+    async def test_show_names_each(self, order):
+        order.goes_wrong(alert=TimeoutError())
+        await order.send()
+        assert (await order.show())["steps"] == {"pay": "in doubt", "alert": "in doubt"}
+
+    async def test_a_retry_after_a_crash_hears_of_each(self, order):
+        order.goes_wrong(alert=DIES_BEFORE)
+        await order.crash()
+        assert "Steps in doubt: 'pay', 'alert'." in (await order.send()).text
+
+    async def test_free_refuses_to_forget_the_earlier_one(self, order):
+        order.goes_wrong(alert=TimeoutError())
+        await order.send()
+        with pytest.raises(ValueError, match="'pay' may have run"):
+            await order.free()
+        await order.send()
+        assert order.effects == ["pay", "alert"]

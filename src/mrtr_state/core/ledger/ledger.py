@@ -52,6 +52,8 @@ def progress(record: Record | None) -> str:
     if not (record and (checkpoint := record.checkpoint)):
         return ""
     doubt = "" if checkpoint.doubt is None else f" Step in doubt: {checkpoint.doubt!r}."
+    if checkpoint.earlier_doubts:
+        doubt = f" Steps in doubt: {', '.join(map(repr, (*checkpoint.earlier_doubts, checkpoint.doubt)))}."
     return f"Steps that finished: {', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
 
 

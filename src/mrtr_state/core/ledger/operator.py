@@ -26,6 +26,7 @@ def describe(flow: bytes, seen: StoredRecord, now: int) -> Json:
     about, checkpoint = (record.about, record.checkpoint) if record else (None, None)
     steps = dict.fromkeys(checkpoint.finished if checkpoint else (), "finished")
     if checkpoint and checkpoint.doubt is not None:
+        steps |= dict.fromkeys(checkpoint.earlier_doubts, "in doubt")
         steps[checkpoint.doubt] = "running" if seen.alive else "in doubt"
         if checkpoint.ruling and not checkpoint.ruling.is_of_a_queue:
             steps[checkpoint.doubt] = "settled as not run" if checkpoint.ruling.result is None else "settled as run"
@@ -162,6 +163,8 @@ def _done(record: Record) -> str:
         return f"Step {checkpoint.doubt!r} is settled as run"
     if checkpoint and checkpoint.doubt is not None and checkpoint.repeatable:
         return f"Step {checkpoint.doubt!r}, which a retry would finish, may have run"
+    if checkpoint and checkpoint.earlier_doubts:
+        return f"Step {checkpoint.earlier_doubts[-1]!r} may have run"
     return "A step of an earlier leg has finished" if record.about and record.about.acted else ""
 
 

@@ -66,6 +66,8 @@ class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
     """In place of `journal`, where a worker of an earlier release would go on from it wrongly."""
     undos: int = 0
     """How many are left."""
+    earlier_doubts: tuple[str, ...] = ()
+    """The steps before `doubt` that have no result either, since the handler went on after they had failed."""
 
     @property
     def state(self) -> bytes | None:
