@@ -528,3 +528,25 @@ async def test_one_undo_covers_the_steps_of_a_gather_that_is_over(order):
     order.use(both)
     await order.send()
     assert order.effects == ["a", "b", "undo"]
+
+
+async def test_the_undo_of_one_helper_does_not_cover_another_that_has_failed(order):
+    async def slow() -> None:
+        await asyncio.sleep(5)
+        order.effects.append("b")
+
+    async def both(flow: Flow):
+        async def fails_too_early():
+            await flow.step("a", order.act, "a")
+            await asyncio.sleep(1)
+            raise NoEffect
+
+        async def reserve():
+            await flow.step("b", slow)
+            flow.on_failure(flow.step, "undo b", order.act, "undo b")
+
+        await asyncio.gather(fails_too_early(), reserve())
+
+    order.use(both)
+    await order.send()
+    assert (order.effects, await order.is_stuck()) == (["a", "b"], True)
