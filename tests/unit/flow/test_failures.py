@@ -671,3 +671,29 @@ class TestSeveralDoubts:
             await order.free()
         await order.send()
         assert order.effects == ["pay", "alert"]
+
+
+class TestAStepThatIsStillRunningWhenTheHandlerReturns:
+    @pytest.fixture(autouse=True)
+    def hurries(self, order):
+        async def pay() -> None:
+            await asyncio.sleep(10)
+            await order.act("pay")
+
+        async def hurries(flow: Flow):
+            await asyncio.wait([asyncio.create_task(flow.step("pay", pay))], timeout=5)
+            return "On its way."
+
+        order.use(hurries)
+
+    async def test_its_doubt_is_listed(self, order):
+        order.goes_wrong(pay=TimeoutError())
+        text = (await order.send()).text
+        assert ("Step 'pay' may have acted." in text, await order.is_stuck(), order.effects) == (True, True, ["pay"])
+
+    async def test_its_refusal_is_no_success(self, order):
+        order.goes_wrong(pay=NoEffect())
+        assert ("No step ran." in (await order.send()).text, order.effects) == (True, [])
+
+    async def test_the_result_stands_if_it_ends_well(self, order):
+        assert ((await order.send()).text, order.effects) == ("On its way.", ["pay"])
