@@ -19,7 +19,7 @@ def pay() -> None: ...
 
 
 def test_the_vectors_are_unchanged():
-    assert sha256(TEXT).hexdigest() == "93a914f79c18805ecac202b1378450290e375fd1b89999132101080b8b0e33a6"
+    assert sha256(TEXT).hexdigest() == "62b5f3043cfd233a4d8e5e17686f980cb1c5bc031bc9031d4d3dcf4d4af89a7a"
 
 
 async def test_a_long_flow_resumes_from_its_segment():

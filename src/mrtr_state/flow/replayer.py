@@ -155,16 +155,17 @@ class Replayer:
         note = self.reach(key, "step")
         if note and note.kind == "refused":
             self.steps.refuse_again(key, note)
-        if note:
-            self.undos.follow_the_last_step &= note.value is None  # One in doubt may yet roll back.
-            self._check_still_stands(key, note, arguments)
-        if note and (note.value is not None or self.steps.settled(key, note, codec)):
-            result = note.result
-        else:
+        try:
+            if note:
+                self._check_still_stands(key, note, arguments)
+            if note and (note.value is not None or self.steps.settled(key, how, note, codec)):
+                return codec.load(note.result)
             self._begin_step(key)
-            result = await self.steps.run(key, how, _fingerprint(*arguments) if self._approved else "", action)
-        self.undos.follow_the_last_step = False
-        return codec.load(result)
+            fingerprint = _fingerprint(*arguments) if self._approved else ""
+            return codec.load(await self.steps.run(key, how, fingerprint, action))
+        finally:  # A step may be done, and still raise: a timeout can strike while the audit hook hears of it.
+            if self.journal.has_result(key):
+                self.undos.note_a_step()
 
     def _check_still_stands(self, key: str, note: JournalEntry, arguments: Any) -> None:
         if note.stale and not self.sequencer.cleaning_up:
@@ -176,15 +177,14 @@ class Replayer:
         """Whether a step would now skip nothing of an earlier leg."""
         if not isinstance(key, str):  # It is about to be refused.
             return True
-        entry = self.journal.notes.get(key)
-        has_result = entry is not None and entry.value is not None
-        return has_result or self.is_undoing or self._unreached <= {key}
+        return self.journal.has_result(key) or self.is_undoing or self._unreached <= {key}
 
     def check_return(self) -> None:
         skipped = [self.journal.notes[key] for key in self._unreached if key in self.journal.notes]
         skipped_a_step = any(entry.kind == "step" and not entry.stale for entry in skipped)
         owed = self.leg.start.dead and skipped_a_step  # The dead leg had the same no, and went on to its steps.
-        self._check_nothing_skipped("The handler returned", excused=self._declined and not owed)
+        hides_a_doubt = any(entry.kind == "step" and entry.value is None for entry in skipped)
+        self._check_nothing_skipped("The handler returned", excused=self._declined and not (owed or hides_a_doubt))
 
     def _begin_step(self, key: str) -> None:
         if not self.leg.request.single_use_ledger:

@@ -18,7 +18,8 @@ _SAFE_TO_REPEAT = {
     "ensure": 23 * _HOUR,  # Services forget an idempotency key after a day.
     "transact": 7 * 24 * _HOUR,  # Its receipt may be cleaned up.
 }
-_NAMED = 1000  # finished steps in a checkpoint
+_LONG_AGO = 1  # as the `began` of a step that only the operator can free from its doubt
+_NAMED = 1000  # finished steps in a checkpoint, and as many in doubt
 _NAMED_OF_SEGMENTS = 100  # of those, the ones that have moved to a segment
 
 Action = Callable[[bool], Awaitable[str]]
@@ -85,7 +86,7 @@ class Steps:
         checkpoint = self._progress()
         return checkpoint.state is not None and checkpoint.repeatable and not 0 < checkpoint.until <= self._now()
 
-    def settled(self, key: str, note: JournalEntry, codec: Codec) -> bool:
+    def settled(self, key: str, how: How, note: JournalEntry, codec: Codec) -> bool:
         """Whether the operator has given this step, which is in doubt, its result."""
         if ruled := note.ruled:
             note.ruled = None
@@ -93,6 +94,7 @@ class Steps:
             try:
                 note.result = codec.dump(codec.parse(f"[{ruled}]"))
             except ValueError:
+                note.began = _LONG_AGO  # It is known to have run, so `rerun_after_crash` must not repeat it.
                 raise _unknown(f"The result that step {key!r} was settled with does not fit its annotation.") from None
         elif 0 < _safe_until(note) <= self._now():
             raise _unknown(f"Step {key!r} began too long ago to be tried again.")
@@ -100,6 +102,8 @@ class Steps:
             if not self._leg.start.checkpoint:
                 raise _unknown(f"Step {key!r} is in doubt.")
             self._journal.crashed = True
+        elif note.how != how and not note.is_vain:  # Neither a receipt nor a downstream key covers both tries.
+            raise _unknown(f"Step {key!r} is in doubt, and has changed from {note.how} to {how} since.")
         return note.value is not None
 
     def record_caught_refusal(self) -> None:
@@ -151,6 +155,9 @@ class Steps:
         may_have_acted = key in self._journal.notes
         is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
         may_pass = (how != "step" or not may_have_acted) and not is_final
+        is_a_crash = not isinstance(error, Exception)
+        if how == "step" and may_have_acted and not is_a_crash and self._leg.request.retried_by != "a queue":
+            self._journal.notes[key].began = _LONG_AGO  # Its record may stay, as that of an undo does.
         self.has_run |= may_have_acted
         self.failed = key
         self.failure = StepFailure(key, error, may_have_acted, may_pass, isinstance(raised, NotSent))
@@ -186,10 +193,11 @@ class Steps:
 
     def _progress(self) -> Checkpoint:
         journal, moved = self._journal, self._archive.moved
-        recent, doubt, note = [], None, JournalEntry("step", how="ensure")
+        recent, doubts, note = [], [], JournalEntry("step", how="ensure")
         for key, each in self._archive.recent().items():
             if each.kind == "step" and each.value is None:
-                doubt, note = key, each
+                doubts.append(_text(key))
+                note = each
             elif each.kind == "step":
                 recent.append(key)
         named = (moved.steps[-_NAMED_OF_SEGMENTS:] + recent)[-_NAMED:]
@@ -198,11 +206,12 @@ class Steps:
             self._leg.seed,
             state,
             finished=tuple(map(_text, named)),
-            doubt=None if doubt is None else _text(doubt),
+            doubt=doubts[-1] if doubts else None,
             repeatable=note.how != "step",
             until=_safe_until(note),
             ruling=Resolution(note.ruled.encode()) if note.ruled and self._resume else None,
             undos=journal.undos_left(),
+            earlier_doubts=tuple(doubts[-_NAMED:-1]),
             segments=tuple(moved.names) if state else (),
             unnamed=len(moved.steps) + len(recent) - len(named),
         )

@@ -9,6 +9,7 @@ import psutil
 
 from examples.rig.processes import ROOT
 from examples.rig.wire import Reply
+from tests.tellers import until
 
 WRAP = [sys.executable, "-m", "mrtr_state", "wrap"]
 PATIENCE = 20  # seconds, after which a test that would hang fails
@@ -33,6 +34,10 @@ class Host:
 
     async def status(self):
         return await asyncio.wait_for(self.process.wait(), PATIENCE)
+
+    async def logged(self, text):
+        """The log passes through a buffer, so a reply may overtake it."""
+        await until(lambda: text in self.log)
 
     @property
     def effects(self):

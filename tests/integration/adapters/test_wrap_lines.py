@@ -39,7 +39,8 @@ async def test_the_server_gets_the_arguments_without_the_guards_variables(start)
 async def test_only_protocol_reaches_the_host(start):
     host = await start()
     host.call(1)
-    assert ((await host.next())["id"], "Shredding..." in host.log) == (1, True)
+    assert (await host.next())["id"] == 1
+    await host.logged("Shredding...")
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,8 @@ async def test_a_host_that_refuses_the_question_gets_a_code_that_works(start):
     host.send(id=(await host.next())["id"], error={"code": -32601, "message": "Method not found"})
     host.call(2, confirmation_code=(await host.next()).result["_meta"]["mrtr-state/confirmation-code"])
     assert ((await host.next()).text, host.effects) == ("[{}, []]", ["shred"])
-    assert ("'delete' matches no tool" in host.log, "SHR" in host.log) == (True, False)
+    await host.logged("'delete' matches no tool")
+    assert "SHR" not in host.log
 
 
 async def test_a_shared_store_keeps_the_window_over_a_restart(start, tmp_path):

@@ -61,7 +61,7 @@ async def test_a_host_that_reads_stderr_loses_no_line(start, tmp_path):
 
 @pytest.mark.parametrize("key", [{}, {"idempotency_key": "k"}], ids=["the server's replies", "replays"])
 async def test_replies_do_not_pile_up_for_a_host_that_does_not_read(start, tmp_path, key):
-    host = await start(command=oddity(tmp_path))
+    host = await start(command=oddity(tmp_path), env={"MRTR_STATE_STORE": "memory://"})
     host.call(1, "pay", size=900_000, **key)
     await host.next()
     wrap = psutil.Process(host.process.pid)

@@ -10,7 +10,8 @@ YES = {"sure": {"action": "accept", "content": {"sure": True}}}
 
 
 def question(reply):
-    return next(iter(reply.questions.values()))["params"]["message"]
+    """With its lines joined."""
+    return " ".join(next(iter(reply.questions.values()))["params"]["message"].split())
 
 
 async def test_a_leg_that_ran_a_step_counts_for_the_window(scene, redis_url):

@@ -8,6 +8,7 @@ import pytest
 from mrtr_state import Guard, Policy, Refused
 from mrtr_state.approvals.approvals import page_of
 from mrtr_state.approvals.decisions import NotDecided
+from mrtr_state.guard import endpoints_of
 from tests.unit.approvals.team import ONCE, URL, WAITING, approvals, at_write
 
 
@@ -228,3 +229,12 @@ def test_a_missing_extra_is_named(monkeypatch):
 async def test_two_spellings_of_a_url_are_one_page(team, id):
     team.configure({"url": " HTTPS://Ops.Example:443/approvals/"})
     assert [request.link for request in await team.pending()] == [f"{URL}/{id}"]
+
+
+async def test_a_hook_that_the_command_line_adds_hears_decisions(team):
+    events = []
+    endpoints_of(worker := team.desk.worker()).add_audit(events.append)
+    await team.desk.leg(**ONCE)
+    (request,) = await team.pending()
+    await worker.approvals.decide(request.id, approve=True, by="meg")
+    assert [(event.kind, event.by) for event in events] == [("decision", "meg")]

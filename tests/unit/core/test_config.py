@@ -101,7 +101,7 @@ def test_a_pattern_that_matches_no_tool_is_an_error_in_the_log(caplog):
     endpoints_of(Guard(policy=Policy(confirm=Selection(("wrte_*", "Read*"), False)))).for_functions.compare_names(
         ["read", "write_file"]
     )
-    assert [record.args[0] for record in caplog.records] == ["wrte_*"]
+    assert [record.args[:2] for record in caplog.records] == [("confirm", "wrte_*")]
 
 
 @pytest.mark.parametrize(

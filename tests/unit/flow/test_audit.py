@@ -5,6 +5,7 @@ from mcp import Client
 from mcp.server import MCPServer
 
 from mrtr_state import Flow, Guard, Policy, interactive, protect
+from mrtr_state.guard import endpoints_of
 from tests.clients import User
 from tests.desk import CINDER, says
 from tests.unit.gate.calls import YES
@@ -111,3 +112,10 @@ async def test_an_answer_waits_until_a_required_hook_takes_it(desk, gated, answe
 def test_audit_required_needs_a_hook():
     with pytest.raises(ValueError, match="Pass audit="):
         Guard(audit_required=True)
+
+
+async def test_a_hook_that_the_command_line_adds_joins_the_guards_own(desk):
+    own, added = [], []
+    endpoints_of(guard := desk.worker(audit=own.append)).add_audit(added.append)
+    await desk.leg(on=guard)
+    assert [event.kind for event in own] == [event.kind for event in added] == ["question"]

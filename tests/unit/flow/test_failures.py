@@ -6,7 +6,7 @@ import contextlib
 import pytest
 import sqlalchemy as sa
 
-from mrtr_state import Flow, NoEffect, Policy, Refused
+from mrtr_state import Declined, Flow, NoEffect, Policy, Refused
 from mrtr_state.core.protocol import outcomes
 from tests.desk import says
 from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE
@@ -498,3 +498,202 @@ async def test_the_flow_knows_its_call_without_the_token(order):
 
     order.use(who)
     assert (await order.answer(await order.send())).text == "('alice', None, None)"
+
+
+class TestAFrameworksOwnTimeLimit:
+    """It cancels the handler inside the leg, and makes an ordinary error of that."""
+
+    @pytest.fixture
+    def impatient(self, order):
+        async def impatient(call):
+            try:
+                async with asyncio.timeout(5):
+                    return await order.raising(call)
+            except TimeoutError:
+                return says("Timed out.", isError=True)
+
+        return impatient
+
+    async def test_a_step_in_doubt_stays_listed(self, order, impatient):
+        order.goes_wrong(book=DIES_AFTER)
+        reply = await order.send(handler=impatient)
+        assert (reply.reason, await order.is_stuck(), order.effects) == ("outcome_unknown", True, WHOLE[:2])
+
+    async def test_the_same_key_goes_on(self, order, impatient):
+        order.goes_wrong(pay=DIES_BEFORE)
+        await order.send(handler=impatient)
+        assert ((await order.send()).text, order.effects) == ("Ordered.", WHOLE)
+
+    async def test_the_same_key_finishes_the_undos(self, order, impatient):
+        order.goes_wrong(pay=NoEffect(), release=DIES_BEFORE)
+        await order.send(handler=impatient)
+        await order.send()
+        assert order.effects == ["hold", "book", "void", "release"]
+
+    async def test_before_any_step_it_is_an_ordinary_failure(self, order, impatient):
+        async def slow(flow: Flow):
+            await asyncio.sleep(10)
+
+        order.use(slow)
+        assert ((await order.send(handler=impatient)).text, await order.is_stuck()) == ("Timed out.", False)
+
+
+async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(order):
+    async def gives_up(flow: Flow):
+        paying = asyncio.create_task(flow.step("pay", order.act, "pay"))
+        await asyncio.sleep(5)
+        paying.cancel()
+        await paying
+
+    order.use(gives_up)
+    order.goes_wrong(pay=DIES_AFTER)
+    await order.send()
+    assert (await order.is_stuck(), order.effects) == (True, ["pay"])
+
+
+class TestAWrapperThatMakesAResultOfTheError:
+    """A decorator or middleware above `@interactive`, whose reply is not marked as an error."""
+
+    @pytest.fixture
+    def lenient(self, order):
+        async def lenient(call):
+            try:
+                return await order.raising(call)
+            except TimeoutError:
+                return says("Sorry.") if call.method == "tools/call" else {"result": {"messages": []}}
+
+        return lenient
+
+    @pytest.mark.parametrize("method", ["tools/call", "prompts/get"])
+    async def test_a_step_in_doubt_stays_listed(self, order, lenient, method):
+        order.goes_wrong(book=TimeoutError())
+        await order.send(handler=lenient, call={"method": method})
+        shown = await order.show()
+        assert (shown["stuck"], shown["steps"].get("book"), order.effects) == (True, "in doubt", WHOLE[:2])
+
+    async def test_the_caller_hears_to_keep_its_key(self, order, lenient):
+        order.goes_wrong(pay=TimeoutError())
+        assert (await order.send(handler=lenient)).text == f"Sorry. {Refused('retry_later')}"
+
+
+class TestADeployThatChangesTheKindOfAStepInDoubt:
+    @pytest.fixture(params=["step", "transact"])
+    async def deployed(self, request, order):
+        async def changed(flow: Flow):
+            if request.param == "step":
+                return await flow.step("hold", order.act, "hold")
+            return await flow.transact("hold", order.books, order.write, "hold")
+
+        order.goes_wrong(hold=TimeoutError())
+        await order.send()
+        order.use(changed)
+
+    async def test_it_is_not_tried_again(self, order, deployed):
+        reasons = [(await order.send()).reason for _ in range(2)]
+        assert (reasons, await order.is_stuck(), order.effects) == (["outcome_unknown"] * 2, True, ["hold"])
+
+    @pytest.mark.parametrize(("result", "effects"), [(b'"hold"', ["hold"]), (None, ["hold", "hold"])])
+    async def test_it_goes_on_once_it_is_settled(self, order, deployed, result, effects):
+        await order.send()
+        await order.settle("hold", result)
+        assert ((await order.send()).text, order.effects) == ("hold", effects)
+
+
+async def test_a_return_after_a_caught_no_does_not_hide_an_earlier_doubt(order):
+    async def pay(flow: Flow):
+        try:
+            await flow.confirm("sure", order.text)
+        except Declined:
+            return "Nothing was paid."
+        return await flow.ensure("pay", order.act, "pay")
+
+    order.use(pay)
+    order.text = "Pay $5?"
+    order.goes_wrong(pay=TimeoutError())
+    await order.answer(await order.send())
+    order.text = "Pay $6?"
+    text = (await order.answer(await order.send(), False)).text
+    assert ("Step 'pay' may have acted." in text, await order.is_stuck(), order.effects) == (True, True, ["pay"])
+
+
+class TestRerunAfterCrashWhereNoCrashLeftTheDoubt:
+    @pytest.fixture(autouse=True)
+    def reruns(self, desk):
+        desk.configure(policy=Policy(rerun_after_crash=True))
+
+    async def test_a_plain_undo_that_raised_is_not_repeated(self, order):
+        order.goes_wrong(pay=NoEffect(), void=TimeoutError())
+        await order.send()
+        assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["hold", "book", "void"])
+
+    async def test_that_undo_can_be_settled(self, order):
+        order.goes_wrong(pay=NoEffect(), void=TimeoutError())
+        await order.send()
+        await order.settle("void", b'"void"')
+        await order.send()
+        assert (order.effects, await order.is_stuck()) == (["hold", "book", "void", "release"], False)
+
+    async def test_a_step_that_was_settled_with_a_result_that_does_not_fit_is_not_repeated(self, order):
+        order.goes_wrong(book=DIES_AFTER)
+        await order.crash()
+        await order.settle("book", b"[]")
+        assert ([(await order.send()).reason for _ in range(2)], order.effects) == (["outcome_unknown"] * 2, WHOLE[:2])
+
+
+class TestSeveralDoubts:
+    """The payment times out, and so does the alert that the handler sends about it."""
+
+    @pytest.fixture(autouse=True)
+    def alerts(self, order):
+        async def alerts(flow: Flow):
+            try:
+                await flow.ensure("pay", order.act, "pay")
+            except TimeoutError:
+                await flow.step("alert", order.act, "alert")
+
+        order.use(alerts)
+        order.goes_wrong(pay=TimeoutError())
+
+    async def test_show_names_each(self, order):
+        order.goes_wrong(alert=TimeoutError())
+        await order.send()
+        assert (await order.show())["steps"] == {"pay": "in doubt", "alert": "in doubt"}
+
+    async def test_a_retry_after_a_crash_hears_of_each(self, order):
+        order.goes_wrong(alert=DIES_BEFORE)
+        await order.crash()
+        assert "Steps in doubt: 'pay', 'alert'." in (await order.send()).text
+
+    async def test_free_refuses_to_forget_the_earlier_one(self, order):
+        order.goes_wrong(alert=TimeoutError())
+        await order.send()
+        with pytest.raises(ValueError, match="'pay' may have run"):
+            await order.free()
+        await order.send()
+        assert order.effects == ["pay", "alert"]
+
+
+class TestAStepThatIsStillRunningWhenTheHandlerReturns:
+    @pytest.fixture(autouse=True)
+    def hurries(self, order):
+        async def pay() -> None:
+            await asyncio.sleep(10)
+            await order.act("pay")
+
+        async def hurries(flow: Flow):
+            await asyncio.wait([asyncio.create_task(flow.step("pay", pay))], timeout=5)
+            return "On its way."
+
+        order.use(hurries)
+
+    async def test_its_doubt_is_listed(self, order):
+        order.goes_wrong(pay=TimeoutError())
+        text = (await order.send()).text
+        assert ("Step 'pay' may have acted." in text, await order.is_stuck(), order.effects) == (True, True, ["pay"])
+
+    async def test_its_refusal_is_no_success(self, order):
+        order.goes_wrong(pay=NoEffect())
+        assert ("No step ran." in (await order.send()).text, order.effects) == (True, [])
+
+    async def test_the_result_stands_if_it_ends_well(self, order):
+        assert ((await order.send()).text, order.effects) == ("On its way.", ["pay"])

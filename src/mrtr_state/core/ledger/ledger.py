@@ -52,6 +52,8 @@ def progress(record: Record | None) -> str:
     if not (record and (checkpoint := record.checkpoint)):
         return ""
     doubt = "" if checkpoint.doubt is None else f" Step in doubt: {checkpoint.doubt!r}."
+    if checkpoint.earlier_doubts:
+        doubt = f" Steps in doubt: {', '.join(map(repr, (*checkpoint.earlier_doubts, checkpoint.doubt)))}."
     earlier = f"{checkpoint.unnamed} earlier ones, then " if checkpoint.unnamed else ""
     return f"Steps that finished: {earlier}{', '.join(map(repr, checkpoint.finished)) or 'none'}.{doubt}"
 
