@@ -1,40 +1,22 @@
-"""`RedisStore`: one script for each trip, and beside it the `INFO` by which its result can be trusted."""
+"""`RedisStore`: each read or swap is one command, which is tried again while its failure may pass."""
 
 import asyncio
-import hashlib
+import contextlib
 import math
 import os
 import re
-from functools import partial
-from importlib.resources import files
 from typing import Any, Literal
 
 from redis import exceptions
 
-from ...core.store import PAGE, Entry, Page, StoreError, StoreFull
-from .lineage import Lineage, fields
-from .pool import Line, Pool
+from ...core.store import PAGE, Entry, Page, StoreError
+from .commands import Command, Swap
+from .errors import PASSING, RefusedAfterWrite, explained
+from .pool import Pool
+from .trips import Trips
 from .urls import Factory, Options, parse
 
-_SCRIPT = files(__package__).joinpath("swap.lua").read_bytes()
-_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _PAUSES = (0, 0, 0.05, 0.25)  # before each try
-_REPLICA_WAIT_MS = 2000
-_PASSING = (
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.MovedError,
-    exceptions.TryAgainError,
-    exceptions.ClusterDownError,
-    exceptions.RedisClusterException,
-)
-_NO_INFO = "Redis denies INFO. Add +info to the user's ACL, or set detect_rollback and check_eviction to false."
-_EVICTS = (
-    "Redis may evict records, and a keyed flow would then run again. Set maxmemory-policy noeviction, "
-    "or set check_eviction to false."
-)
-_REPLICATION = ("INFO", "replication")
 
 
 class RedisStore:
@@ -59,11 +41,11 @@ class RedisStore:
             raise TypeError("Pass a URL, or a function that makes the client: each event loop needs its own.")
         if self._options.replicas < 0:
             raise ValueError("replicas must be 0 or more.")
-        self._factory, self._lineage = server, Lineage()
+        self._factory, self._trips = server, Trips(self._options)
         self._pools: dict[tuple[int, asyncio.AbstractEventLoop], Pool] = {}
 
     async def read(self, id: str) -> Entry | None:
-        return _entry(await self._run(id, (), verify=True))
+        return _entry(await self._run(Command(self._options.prefix + id)))
 
     async def swap(
         self,
@@ -76,10 +58,15 @@ class RedisStore:
         claim: bool = False,
         keyed: bool = False,
     ) -> Literal[True] | Entry | None:
-        arguments = (expected or b"", version, data, math.ceil(ttl * 1000), int(claim))
-        reply = await self._run(
-            id, arguments, verify=claim, check_eviction=claim and keyed and self._options.check_eviction
-        )
+        key = self._options.prefix + id
+        swap = Swap(expected or b"", version, data, math.ceil(ttl * 1000), int(claim))
+        checks_eviction = claim and keyed and self._options.check_eviction
+        try:
+            reply = await self._run(Command(key, swap, checks_eviction))
+        except RefusedAfterWrite as refused:
+            with contextlib.suppress(StoreError):  # The guard watches a claim that failed, and removes it later.
+                await self._run(Command(key, Swap.removal(version)))
+            raise StoreError(str(refused)) from None
         return True if reply == 1 else _entry(reply)
 
     async def page(self, cursor: str | None) -> Page:
@@ -100,80 +87,29 @@ class RedisStore:
         owner = (os.getpid(), asyncio.get_running_loop())
         if owner not in self._pools:
             self._pools = {other: pool for other, pool in self._pools.items() if not other[1].is_closed()}
-            self._pools[owner] = Pool(self._factory(), self._options.socket_timeout)
+            self._pools[owner] = Pool(self._factory(), self._options.socket_timeout, self._trips.make)
         return self._pools[owner]
 
-    async def _run(self, id: str, arguments: tuple[object, ...], *, verify: bool, check_eviction: bool = False) -> Any:
-        key = self._options.prefix + id
-        script: tuple[object, ...] = ("EVALSHA", _SHA)
-        pool, moving_to = self._pool(), None
+    async def _run(self, command: Command) -> Any:
+        pool = self._pool()
         for pause in _PAUSES:
             if pause:
                 await asyncio.sleep(pause)
             try:
-                trip = partial(self._trip, (*script, 1, key), arguments, bool(moving_to), verify, check_eviction)
-                return await pool.use(key, moving_to, trip)
+                return await pool.run(command)
             except exceptions.NoScriptError as error:
-                failure, script = type(error).__name__, ("EVAL", _SCRIPT)
-            except _PASSING as error:
-                failure, moving_to = type(error).__name__, None
+                failure = type(error).__name__
+                command.sends_script = True
+            except PASSING as error:
+                failure = type(error).__name__
+                command.moving_to = None
                 await pool.forget_servers()
             except exceptions.AskError as error:
-                failure, moving_to = type(error).__name__, (error.host, error.port)
+                failure = type(error).__name__
+                command.moving_to = (error.host, error.port)
             except exceptions.RedisError as error:
-                raise _explained(error) from None
+                raise explained(error) from None
         raise StoreError(f"Redis failed with {failure}. Check that it is up, and the store's URL.")
-
-    async def _trip(
-        self,
-        script: tuple[object, ...],
-        arguments: tuple[object, ...],
-        asking: bool,
-        verify: bool,
-        check_eviction: bool,
-        line: Line,
-    ) -> Any:
-        """Hosted servers allow no `INFO` inside a script. So the script is told the id, which is checked after it.
-
-        Only reads and claims act on a doubt. To another write, an old id can at worst give a new entry one too many.
-        """
-        detect, replicas = self._options.detect_rollback, self._options.replicas if arguments else 0
-        if check_eviction:
-            memory = fields(*await line.send(("INFO", "memory")))
-            if memory.get(b"maxmemory") != b"0" and memory.get(b"maxmemory_policy") != b"noeviction":
-                raise StoreError(_EVICTS)
-        if detect and not line.stamps:
-            await self._learn_stamps(line)
-        told, before = line.stamps, [("ASKING",)] * asking
-        after = [_REPLICATION] * (detect and verify) + [("WAIT", replicas, _REPLICA_WAIT_MS)] * bool(replicas)
-        reply, *checks = (await line.send(*before, (*script, b",".join(told), *arguments), *after))[asking:]
-        if detect and verify and not (b"role:master" in checks[0] and b"master_replid:" + told[0] in checks[0]):
-            await self._learn_stamps(line)
-            if told[0] not in line.stamps:
-                if reply == 1:
-                    raise StoreError("Redis changed its role during a write.")
-                raise exceptions.TryAgainError
-            if isinstance(reply, list):  # Its doubt may come from an id that the script was not told.
-                raise exceptions.TryAgainError
-        if reply == 1 and replicas and checks[-1] < replicas:
-            raise StoreError(f"Only {checks[-1]} of {replicas} Redis replicas confirmed a write.")
-        return reply
-
-    async def _learn_stamps(self, line: Line) -> None:
-        # In this order, a server that was a replica under the id's predecessor shows it in its stats.
-        info = fields(b"\n".join(await line.send(_REPLICATION, ("INFO", "stats"), ("INFO", "server"))))
-        if info[b"role"] != b"master":
-            raise exceptions.ReadOnlyError
-        line.stamps = self._lineage.observe(info)
-
-
-def _explained(error: exceptions.RedisError) -> StoreError:
-    """The server's own text can repeat a command, password and all."""
-    if isinstance(error, exceptions.OutOfMemoryError):
-        return StoreFull("Redis is at its maxmemory. Raise that, or lower the policy's retain.")
-    if isinstance(error, exceptions.ResponseError) and "'info'" in str(error).lower():
-        return StoreError(_NO_INFO)
-    return StoreError(f"Redis failed with {type(error).__name__}.")
 
 
 def _entry(reply: Any) -> Entry | None:
