@@ -177,7 +177,7 @@ async def test_it_survives_closed_connections(server, store, script_lost):
 async def test_500_calls_share_a_bounded_pool_that_closes(server, store):
     swaps = [store.swap(str(id), None, A, b"x", 60) for id in range(500)]
     assert await asyncio.gather(*swaps) == [True] * 500
-    assert len(server.admin.client_list()) <= 33
+    assert len(server.admin.client_list()) <= 5
     await store.aclose()
     await asyncio.sleep(0.2)
     assert len(server.admin.client_list()) == 1

@@ -9,7 +9,7 @@ Address = tuple[str, int] | None
 Words = tuple[object, ...]
 
 _SCRIPT = files(__package__).joinpath("swap.lua").read_bytes()
-_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode()
 
 
 class Swap(NamedTuple):
@@ -50,5 +50,5 @@ class Command:
         return self.swap is not None and bool(self.swap.expected)
 
     def words(self, stamps: bytes) -> Words:
-        script = ("EVAL", _SCRIPT) if self.sends_script else ("EVALSHA", _SHA)
-        return (*script, 1, self.key, stamps, *(self.swap or ()))
+        script = (b"EVAL", _SCRIPT) if self.sends_script else (b"EVALSHA", _SHA)
+        return (*script, b"1", self.key, stamps, *(self.swap or ()))

@@ -18,8 +18,8 @@ from .lineage import Lineage, fields
 from .urls import Options
 
 _REPLICA_WAIT_MS = 2000
-_MEMORY = ("INFO", "memory")
-_REPLICATION = ("INFO", "replication")
+_MEMORY = (b"INFO", b"memory")
+_REPLICATION = (b"INFO", b"replication")
 _KEEPS_RECORDS = re.compile(rb"\nmaxmemory(:0|_policy:noeviction)\s")
 _WROTE = 1
 
