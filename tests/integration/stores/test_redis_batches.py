@@ -90,6 +90,10 @@ def calls(server, command):
     return server.admin.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
 
 
+def blocked(server):
+    return {client["id"] for client in server.admin.client_list() if "b" in client["flags"]}
+
+
 def evict(server):
     server.admin.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "100mb")
 
@@ -243,27 +247,28 @@ async def test_a_connection_that_hangs_holds_up_no_later_batch(server, store):
 
 
 async def test_connections_that_hang_are_given_up_with_their_callers(server, store):
-    def blocked():
-        return {client["id"] for client in server.admin.client_list() if "b" in client["flags"]}
-
     server.admin.client_pause(60_000, all=False)
     hung = [await started(write(store, str(id))) for id in range(CONNECTIONS)]
-    await until(lambda: len(blocked()) == CONNECTIONS)
-    before, later = blocked(), await started(write(store, "later"))
+    await until(lambda: len(blocked(server)) == CONNECTIONS)
+    before, later = blocked(server), await started(write(store, "later"))
     for caller in hung:
         caller.cancel()
-    await until(lambda: blocked() and not blocked() & before)
+    await until(lambda: blocked(server) and not blocked(server) & before)
     server.admin.client_unpause()
     assert await later is True
 
 
-async def test_a_connection_in_use_while_the_store_closes_is_not_kept(server, store):
-    server.freeze()
-    reading = await started(store.read("old"))
-    await store.aclose()
-    server.thaw()
-    await reading
-    await until(lambda: len(server.admin.client_list()) == 1)
+async def test_a_connection_that_was_busy_when_another_failed_is_not_kept(server, store):
+    """It may lead to a server that is no longer the primary."""
+    server.admin.client_pause(60_000, all=False)
+    writes = [await started(write(store, id)) for id in "12"]
+    await until(lambda: len(blocked(server)) == 2)
+    busy, failing = blocked(server)
+    server.admin.client_kill_filter(_id=failing)
+    await until(lambda: blocked(server) - {busy, failing})
+    server.admin.client_unpause()
+    await outcomes(*writes)
+    await until(lambda: busy not in {client["id"] for client in server.admin.client_list()})
 
 
 class Cluster:
