@@ -58,6 +58,22 @@ class Batcher(Generic[T]):
         self._send = send
         self._turns = asyncio.Semaphore(in_flight)
         self._batches: list[_Batch[T]] = []
+        self._alone = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._batches or self._alone)
+
+    async def send_alone(self, request: T) -> Any:
+        """From the caller's own task, which saves two turns of the loop. It takes the place of one batch."""
+        job = Job(request)
+        self._alone += 1
+        try:
+            async with self._turns:
+                await self._send([job])
+        finally:
+            self._alone -= 1
+        return job.future.result()
 
     async def submit(self, request: T, size: int) -> Any:
         job = Job(request)

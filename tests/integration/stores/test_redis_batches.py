@@ -10,7 +10,7 @@ import redis
 from examples.rig import processes
 from mrtr_state import Guard, Refused
 from mrtr_state.stores import RedisStore, StoreError
-from mrtr_state.stores.batches import MAX_JOBS
+from mrtr_state.stores.batches import MAX_JOBS, Batcher
 from tests.desk import KEY
 from tests.programs import program
 from tests.tellers import until
@@ -18,6 +18,12 @@ from tests.tellers import until
 A, B, C = b"a" * 16, b"b" * 16, b"c" * 16
 HOST = "127.0.0.1"
 CONNECTIONS = 4
+
+
+@pytest.fixture(autouse=True)
+def as_under_load(monkeypatch):
+    """The first command to an idle server would go alone, as it does in the other tests of this store."""
+    monkeypatch.setattr(Batcher, "is_idle", False)
 
 
 @pytest.fixture

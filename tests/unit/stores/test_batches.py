@@ -101,3 +101,21 @@ async def test_a_caller_gets_an_error_if_its_batch_is_cancelled(server):
     batch.cancel()
     with pytest.raises(StoreError, match="cancelled"):
         await caller
+
+
+async def test_a_job_sent_alone_takes_a_turn(server):
+    server.answers.clear()
+    alone = asyncio.create_task(server.batcher.send_alone(1))
+    callers = [alone, *await server.start(2), *await server.start(3)]
+    server.answers.set()
+    assert (await asyncio.gather(*callers), server.batches) == ([1, 2, 3], [[1], [2, 3]])
+
+
+async def test_it_is_idle_again_once_a_job_sent_alone_is_cancelled(server):
+    server.answers.clear()
+    alone = asyncio.create_task(server.batcher.send_alone(1))
+    await server.start()
+    was_idle = server.batcher.is_idle
+    alone.cancel()
+    await asyncio.wait([alone])
+    assert (was_idle, server.batcher.is_idle) == (False, True)

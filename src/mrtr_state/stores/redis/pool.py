@@ -41,7 +41,10 @@ class Pool:
         address = node and (command.moving_to or (node.host, node.port))
         if address not in self._batchers:
             self._batchers[address] = Batcher(partial(self._send, node, address), _CONNECTIONS)
-        return await self._batchers[address].submit(command, command.size)
+        batcher = self._batchers[address]
+        if batcher.is_idle:
+            return await batcher.send_alone(command)
+        return await batcher.submit(command, command.size)
 
     async def scan(self, pattern: str, cursor: str | None, count: int) -> tuple[list[bytes], str | None]:
         """Some keys, one primary after another. The cursor is the primary's number and its own cursor."""
