@@ -65,7 +65,7 @@ class Reply(Json):
 
     @property
     def is_denied(self) -> bool:
-        return "A person has denied it" in self.text
+        return "A person has denied this call" in self.text
 
     @property
     def outcome(self) -> str:

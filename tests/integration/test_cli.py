@@ -148,6 +148,13 @@ async def test_list_stuck_has_one_escaped_line_for_the_dead_flow(stuck, command)
     assert line.startswith(stuck.record) and line.endswith(r'refund  "ann\u001b[2J"  pay: in doubt')
 
 
+def test_list_says_that_a_store_is_empty(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MRTR_STATE_KEYS", "11" * 32)
+    monkeypatch.setenv("MRTR_STATE_STORE", f"sqlite:///{tmp_path}/mistyped.db")
+    status, printed = run("list", "--stuck"), capsys.readouterr()
+    assert (status, printed.out, "no records at all" in printed.err) == (0, "", True)
+
+
 async def test_show_says_how_far_a_flow_got(stuck, command):
     assert "hold: finished" in await command("show", stuck.record)
 

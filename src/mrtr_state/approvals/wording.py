@@ -7,6 +7,7 @@ from .entries import Approval
 from .requests import ApprovalRequests
 
 PROGRESS = "Waiting for a person's approval."
+_DENIED = "A person has denied this call. Do not repeat it unless the user asks."
 _EARLIER_PARTS = "Earlier parts of the call may have taken effect."
 
 
@@ -21,8 +22,7 @@ async def denied(requests: ApprovalRequests, approval: Approval, may_have_begun:
     """A caller who timed out never heard of the earlier run, and would take the no for the fate of that one."""
     run = await _earlier_run(requests, approval)
     why = f"Their reason: {json.dumps(approval.reason, ensure_ascii=False)}" if approval.reason else ""
-    detail = ("A person has denied it.", run and f"{run}.", _EARLIER_PARTS if may_have_begun else "", why)
-    return str(Refused("declined", " ".join(filter(None, detail))))
+    return " ".join(filter(None, (_DENIED, run and f"{run}.", _EARLIER_PARTS if may_have_begun else "", why)))
 
 
 async def for_a_chat(requests: ApprovalRequests, approval: Approval) -> str:

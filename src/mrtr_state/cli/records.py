@@ -6,6 +6,7 @@ import getpass
 import json
 import os
 import re
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -101,9 +102,13 @@ def _login() -> str:
 
 
 async def _list(ledger: Ledger, options: argparse.Namespace) -> None:
+    is_empty = True
     async for record in operator.listing(ledger.records, ledger.now()):
+        is_empty = False
         if record["stuck"] or not options.stuck:
             print(json.dumps(record) if options.json else _line(record))
+    if is_empty:  # On the wrong store, silence would say that nothing is stuck.
+        print("This store has no records at all. Is MRTR_STATE_STORE the one that the workers use?", file=sys.stderr)
 
 
 async def _show(ledger: Ledger, options: argparse.Namespace) -> None:

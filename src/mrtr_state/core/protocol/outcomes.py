@@ -51,15 +51,20 @@ def with_remark(failure: Json, remark: str, reason: str | None) -> Json:
     if not remark:
         return failure
     if "error" in failure:
-        error = failure["error"] | {"message": f"{failure['error']['message']} {remark}"}
+        error = failure["error"] | {"message": _followed_by(str(failure["error"]["message"]), remark)}
         return {"error": error | {"data": notes(failure) | {"reason": reason}} if reason else error}
     match failure["result"].get("content"):
         case [{"type": "text", "text": str(text)} as first, *rest]:
-            content = [first | {"text": f"{text} {remark}"}, *rest]
+            content = [first | {"text": _followed_by(text, remark)}, *rest]
         case others:
             content = [{"type": "text", "text": remark}, *(others or ())]
     marks = {"_meta": notes(failure) | {REASON: reason}} if reason else {}
     return {"result": failure["result"] | {"content": content} | marks}
+
+
+def _followed_by(text: str, remark: str) -> str:
+    """A framework's words may have no full stop."""
+    return f"{text} {remark}" if text.endswith((".", "!", "?")) else f"{text}\n{remark}"
 
 
 def question(requests: Json, state: str | None = None) -> Json:
