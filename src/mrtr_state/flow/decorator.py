@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, cast, overload
 
 from ..core.handler import running_leg
-from ..core.protocol import Effect
+from ..core.protocol import Effect, Refused
 from ..core.request import FlowReport, Leg
 from .flow import Flow
 from .runner import FlowRunner
@@ -83,5 +83,7 @@ def _take_leg(name: str) -> Leg:
         )
     if leg.report:
         raise RuntimeError(f"A request has one flow. Pass it to {name} as an argument.")
-    leg.report = FlowReport(Effect.STARTED)  # until the flow ends, and its journal says otherwise
+    # This stands until the flow ends, and its journal says otherwise. A time limit may end the leg before that.
+    cut_off = Refused("outcome_unknown", "It was cut off.") if leg.claim else None
+    leg.report = FlowReport(Effect.STARTED, halt=cut_off)
     return leg

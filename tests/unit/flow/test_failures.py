@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused
 from mrtr_state.core.protocol import outcomes
 from tests.desk import says
-from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE
+from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE, answers
 
 WHOLE = ["hold", "book", "pay", "mail"]
 PAID_AGAIN = ["hold", "book", "pay", "pay", "mail"]
@@ -536,6 +536,37 @@ class TestAFrameworksOwnTimeLimit:
 
         order.use(slow)
         assert ((await order.send(handler=impatient)).text, await order.is_stuck()) == ("Timed out.", False)
+
+
+class TestATimeLimitThatLeavesTheHandlerRunning:
+    @pytest.fixture
+    def impatient(self, order):
+        async def impatient(call):
+            self.left = asyncio.create_task(order.leg["handler"](call))
+            await asyncio.wait([self.left], timeout=5)
+            return says("Timed out.", isError=True)
+
+        return impatient
+
+    async def test_a_step_in_doubt_stays_listed(self, order, impatient):
+        order.goes_wrong(book=DIES_AFTER)
+        reply = await order.send(handler=impatient)
+        await asyncio.gather(self.left, return_exceptions=True)
+        assert (reply.reason, await order.is_stuck(), order.effects) == ("outcome_unknown", True, WHOLE[:2])
+
+    async def test_the_steps_of_an_earlier_leg_stay_listed(self, order, impatient):
+        async def slow(flow: Flow):
+            await flow.ensure("hold", order.act, "hold")
+            flow.on_failure(flow.ensure, "release", order.act, "release")
+            await flow.confirm("sure", "Sure?")
+            await asyncio.sleep(10)
+            await flow.step("pay", order.act, "pay")
+
+        order.use(slow)
+        question = await order.send()
+        await order.send(question.token, answers(question, True), handler=impatient)
+        await asyncio.gather(self.left, return_exceptions=True)
+        assert (await order.is_stuck(), order.effects) == (True, ["hold"])
 
 
 async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(order):

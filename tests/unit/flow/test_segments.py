@@ -11,6 +11,7 @@ from mrtr_state.core.protocol import limits, replace
 from mrtr_state.core.tokens import Binding
 from mrtr_state.flow.archive import SEGMENT_BYTES, Archive
 from mrtr_state.flow.journal import FlowError, Journal, JournalEntry
+from tests.desk import says
 from tests.unit.flow.order import DIES_AFTER, DIES_BEFORE, Order
 
 ITEMS = [f"item {number}" for number in range(12)]
@@ -160,6 +161,25 @@ async def test_a_segment_that_cannot_be_read_now_is_read_by_the_next_retry(order
     desk.a.link.faults += [None, None, "lost request"]
     assert (await order.send()).reason == "in_progress"
     assert ((await order.send()).text, order.effects) == ("True", ITEMS)
+
+
+async def test_a_time_limit_that_strikes_while_the_segments_are_read_leaves_the_flow_listed(order, desk, monkeypatch):
+    read = desk.read
+
+    async def reads_segments_slowly(id):
+        await asyncio.sleep(2 * (len(id) == 32))
+        return await read(id)
+
+    async def impatient(call):
+        try:
+            return await asyncio.wait_for(order.raising(call), 1)
+        except TimeoutError:
+            return says("Timed out.", isError=True)
+
+    await dies_late(order, DIES_AFTER)
+    monkeypatch.setattr(desk, "read", reads_segments_slowly)
+    await order.send(handler=impatient)
+    assert (await order.is_stuck(), order.effects) == (True, ITEMS[:11])
 
 
 @pytest.mark.parametrize("fault", ["lost request", "lost reply"])
