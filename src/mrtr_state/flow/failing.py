@@ -87,6 +87,7 @@ class Failing:
 
     def _report(self, verdict: Fate) -> FlowReport:
         claim, journal = self._leg.claim, self._journal
+        self._steps.rule_out_a_rerun()
         is_keyed = bool(claim and claim.record.retain) and self._leg.request.retried_by == "its client"
         if verdict is Fate.GIVE_BACK:
             remark = "" if is_keyed else wording.NOT_SENT

@@ -155,16 +155,21 @@ class Steps:
         may_have_acted = key in self._journal.notes
         is_final = isinstance(error, NoEffect | Refused | FlowError) and not isinstance(error, NoThread)
         may_pass = (how != "step" or not may_have_acted) and not is_final
-        is_a_crash = not isinstance(error, Exception)
-        if how == "step" and may_have_acted and not is_a_crash and self._leg.request.retried_by != "a queue":
-            self._journal.notes[key].began = _LONG_AGO  # Its record may stay, as that of an undo does.
         self.has_run |= may_have_acted
         self.failed = key
         self.failure = StepFailure(key, error, may_have_acted, may_pass, isinstance(raised, NotSent))
+        if isinstance(error, Exception):  # A cancellation is a crash, unless the flow outlives it.
+            self.rule_out_a_rerun()
         await self._done(key, "failed" if may_have_acted else "no_effect")
         if earlier and says_no_effect and is_final:
             raise _unknown(f"Step {key!r} was refused, which says nothing of its earlier try. {error}".strip())
         raise error from error.__cause__
+
+    def rule_out_a_rerun(self) -> None:
+        """No crash has left the step that failed in doubt. Its record may stay all the same, as an undo's does."""
+        note = self._journal.notes.get(self.failure.key) if self.failure else None
+        if note and note.how == "step" and note.value is None and self._leg.request.retried_by != "a queue":
+            note.began = _LONG_AGO
 
     def note(self) -> None:
         if self._leg.claim and (self._leg.claim.record.checkpoint or self._journal.steps()):

@@ -657,6 +657,17 @@ class TestRerunAfterCrashWhereNoCrashLeftTheDoubt:
         await order.send()
         assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["hold", "book", "void"])
 
+    async def test_a_plain_undo_that_passed_its_own_timeout_is_not_repeated(self, order):
+        async def books(flow: Flow):
+            await flow.step("book", order.act, "book")
+            flow.on_failure(lambda: asyncio.wait_for(flow.step("void", order.act, "void"), 5))
+            raise NoEffect
+
+        order.use(books)
+        order.goes_wrong(void=DIES_AFTER)
+        await order.send()
+        assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["book", "void"])
+
     async def test_that_undo_can_be_settled(self, order):
         order.goes_wrong(pay=NoEffect(), void=TimeoutError())
         await order.send()
