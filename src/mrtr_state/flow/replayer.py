@@ -30,6 +30,8 @@ class Replayer:
         """The options of each choice, for a client that cannot be asked."""
         self.rejected = False
         """Whether an earlier answer no longer holds."""
+        self.running_step: str | None = None
+        """The step whose end the handler cannot have heard of yet."""
         self._last_round = last_round
         self._used: set[str] = set()
         self._unsettled: list[str] = []
@@ -155,6 +157,7 @@ class Replayer:
         note = self.reach(key, "step")
         if note and note.kind == "refused":
             self.steps.refuse_again(key, note)
+        self.running_step = key
         try:
             if note:
                 self._check_still_stands(key, note, arguments)
@@ -164,6 +167,7 @@ class Replayer:
             fingerprint = _fingerprint(*arguments) if self._approved else ""
             return codec.load(await self.steps.run(key, how, fingerprint, action))
         finally:  # A step may be done, and still raise: a timeout can strike while the audit hook hears of it.
+            self.running_step = None
             if self.journal.has_result(key):
                 self.undos.note_a_step()
 

@@ -135,12 +135,12 @@ class FlowRunner:
             if not sequencer.pending:
                 raise
         finally:
-            heard_of = replayer.steps.failure
+            unheard_of = replayer.running_step
             await sequencer.close()
             self._rejected |= replayer.rejected
         if sequencer.pending:
             return sequencer.pending
-        if (failure := replayer.steps.failure) and failure is not heard_of:
+        if (failure := replayer.steps.failure) and failure.key == unheard_of:
             raise FlowError(f"The handler returned without waiting for step {failure.key!r}, which then failed.")
         replayer.check_return()
         return result

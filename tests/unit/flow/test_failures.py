@@ -739,3 +739,17 @@ class TestAStepThatIsStillRunningWhenTheHandlerReturns:
 
     async def test_the_result_stands_if_it_ends_well(self, order):
         assert ((await order.send()).text, order.effects) == ("On its way.", ["pay"])
+
+    async def test_its_doubt_is_listed_if_the_audit_hook_is_still_hearing_of_it(self, order, desk):
+        async def slow(event):
+            await asyncio.sleep(3 * (event.kind == "step"))
+
+        async def hurries(flow: Flow):
+            await asyncio.wait([asyncio.create_task(flow.step("pay", order.act, "pay"))], timeout=1)
+            return "On its way."
+
+        desk.configure(audit=slow)
+        order.use(hurries)
+        order.goes_wrong(pay=TimeoutError())
+        await order.send()
+        assert (await order.is_stuck(), order.effects) == (True, ["pay"])
