@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .journal import Journal
 
 Undo = Callable[[], Awaitable[object] | object]
+
+_follows: ContextVar[object] = ContextVar("mrtr_state.follows", default=None)
+"""The handler's latest step. A helper inherits the one that was the latest when it was started."""
 
 
 class Undos:
@@ -16,9 +20,13 @@ class Undos:
         self._handler = asyncio.current_task()
         self._uncovered: set[asyncio.Task[Any] | None] = set()
         """The tasks that have done a step which no undo follows."""
+        self._handlers_step = object()
 
     def note_a_step(self) -> None:
-        self._uncovered.add(asyncio.current_task())
+        self._uncovered.add(task := asyncio.current_task())
+        if task is self._handler:
+            self._handlers_step = object()
+            _follows.set(self._handlers_step)
 
     def add(self, undo: Undo) -> None:
         self._added.append(undo)
@@ -55,6 +63,8 @@ class Undos:
     def _owes_its_own(self, task: asyncio.Task[Any] | None) -> bool:
         """A helper that runs beside this one, or has failed beside it, may not have got as far as to add its undo."""
         adding = asyncio.current_task()
-        if task is None or task in (adding, self._handler):
+        if task is None or task is adding:
             return False
+        if task is self._handler:  # It runs beside each helper that it had started before its step.
+            return _follows.get() is not self._handlers_step
         return not task.done() or (adding is not self._handler and (task.cancelled() or task.exception() is not None))

@@ -550,3 +550,19 @@ async def test_the_undo_of_one_helper_does_not_cover_another_that_has_failed(ord
     order.use(both)
     await order.send()
     assert (order.effects, await order.is_stuck()) == (["a", "b"], True)
+
+
+async def test_the_undo_of_a_helper_does_not_cover_a_step_of_the_handler_beside_it(order):
+    async def trip(flow: Flow):
+        async def reserve():
+            await flow.step("room", order.act, "room")
+            flow.on_failure(flow.step, "undo room", order.act, "undo room")
+
+        reserving = asyncio.create_task(reserve())
+        await flow.step("pay", order.act, "pay")
+        await reserving
+        raise NoEffect
+
+    order.use(trip)
+    text = (await order.send()).text
+    assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["pay", "room"])
