@@ -84,16 +84,20 @@ def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:
 
 
 def without_its_flow(start: LegStart, result: LegResult) -> LegResult:
-    """No `@interactive` handler has run in this leg, so a failure has dealt with nothing that earlier legs left."""
-    if not (start.claim and result.reply and outcomes.is_failure(result.reply)):
+    """No `@interactive` handler has run in this leg, so its reply has dealt with nothing that earlier legs left."""
+    if not (start.claim and result.reply) or outcomes.is_question(result.reply) or outcomes.is_task(result.reply):
         return result
+    has_failed = outcomes.is_failure(result.reply)
     if start.checkpoint and start.checkpoint.state:
+        if not has_failed:  # It must end, since a tool that is no longer `@interactive` would run on each retry.
+            return replace(result, is_stuck=True)
         remark = f"{UNFINISHED} {progress(start.dead)} {known_as(start.claim.flow)}"
         return replace(result, reply=outcomes.with_remark(result.reply, remark, None), resumable=True)
     if not start.continuation.needs_its_handler:
         return result
     start.claim.note(lambda: Checkpoint(b"", None, undos=start.continuation.undos))
-    return replace(result, reply=outcomes.with_remark(result.reply, known_as(start.claim.flow), None), is_stuck=True)
+    remark = known_as(start.claim.flow) if has_failed else ""
+    return replace(result, reply=outcomes.with_remark(result.reply, remark, None), is_stuck=True)
 
 
 def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:

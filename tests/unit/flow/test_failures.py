@@ -607,6 +607,30 @@ class TestAWrapperThatMakesAResultOfTheError:
         assert (await order.send(handler=lenient)).text == f"Sorry. {Refused('retry_later')}"
 
 
+class TestAWrapperThatMakesAResultInPlaceOfTheHandler:
+    async def busy(self, call):
+        return says("Try later.") if call.method == "tools/call" else {"result": {"messages": []}}
+
+    @pytest.mark.parametrize("method", ["tools/call", "prompts/get"])
+    async def test_a_step_in_doubt_stays_listed(self, order, method):
+        order.goes_wrong(pay=TimeoutError())
+        await order.send(call={"method": method})
+        await order.send(handler=self.busy, call={"method": method})
+        shown = await order.show()
+        assert (shown["stuck"], shown["steps"].get("pay"), order.effects) == (True, "in doubt", WHOLE[:3])
+
+    async def test_the_undos_of_an_earlier_leg_stay_listed(self, order):
+        async def holds(flow: Flow):
+            await flow.ensure("hold", order.act, "hold")
+            flow.on_failure(flow.ensure, "release", order.act, "release")
+            await flow.confirm("sure", "Sure?")
+
+        order.use(holds)
+        question = await order.send()
+        await order.send(question.token, answers(question, True), handler=self.busy)
+        assert (await order.is_stuck(), order.effects) == (True, ["hold"])
+
+
 class TestADeployThatChangesTheKindOfAStepInDoubt:
     @pytest.fixture(params=["step", "transact"])
     async def deployed(self, request, order):
