@@ -86,6 +86,7 @@ async def test_a_stuck_flow_without_a_key_is_kept_for_thirty_days_though_no_requ
         "label": None,
         "resolved": None,
         "undos": 0,
+        "earlier": 0,
         "record": "",
         "phase": "dead",
         "stuck": True,
@@ -182,6 +183,7 @@ def test_a_record_of_the_last_release_shows_what_it_has():
         "steps": {},
         **dict.fromkeys(["name", "principal", "began", "label", "resolved"]),
         "undos": 0,
+        "earlier": 0,
     }
 
 
