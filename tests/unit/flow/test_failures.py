@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from mrtr_state import Declined, Flow, NoEffect, Policy, Refused
 from mrtr_state.core.protocol import outcomes
 from tests.desk import says
-from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE
+from tests.unit.flow.order import DAY, DIES_AFTER, DIES_BEFORE, answers
 
 WHOLE = ["hold", "book", "pay", "mail"]
 PAID_AGAIN = ["hold", "book", "pay", "pay", "mail"]
@@ -538,6 +538,37 @@ class TestAFrameworksOwnTimeLimit:
         assert ((await order.send(handler=impatient)).text, await order.is_stuck()) == ("Timed out.", False)
 
 
+class TestATimeLimitThatLeavesTheHandlerRunning:
+    @pytest.fixture
+    def impatient(self, order):
+        async def impatient(call):
+            self.left = asyncio.create_task(order.leg["handler"](call))
+            await asyncio.wait([self.left], timeout=5)
+            return says("Timed out.", isError=True)
+
+        return impatient
+
+    async def test_a_step_in_doubt_stays_listed(self, order, impatient):
+        order.goes_wrong(book=DIES_AFTER)
+        reply = await order.send(handler=impatient)
+        await asyncio.gather(self.left, return_exceptions=True)
+        assert (reply.reason, await order.is_stuck(), order.effects) == ("outcome_unknown", True, WHOLE[:2])
+
+    async def test_the_steps_of_an_earlier_leg_stay_listed(self, order, impatient):
+        async def slow(flow: Flow):
+            await flow.ensure("hold", order.act, "hold")
+            flow.on_failure(flow.ensure, "release", order.act, "release")
+            await flow.confirm("sure", "Sure?")
+            await asyncio.sleep(10)
+            await flow.step("pay", order.act, "pay")
+
+        order.use(slow)
+        question = await order.send()
+        await order.send(question.token, answers(question, True), handler=impatient)
+        await asyncio.gather(self.left, return_exceptions=True)
+        assert (await order.is_stuck(), order.effects) == (True, ["hold"])
+
+
 async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(order):
     async def gives_up(flow: Flow):
         paying = asyncio.create_task(flow.step("pay", order.act, "pay"))
@@ -574,6 +605,30 @@ class TestAWrapperThatMakesAResultOfTheError:
     async def test_the_caller_hears_to_keep_its_key(self, order, lenient):
         order.goes_wrong(pay=TimeoutError())
         assert (await order.send(handler=lenient)).text == f"Sorry. {Refused('retry_later')}"
+
+
+class TestAWrapperThatMakesAResultInPlaceOfTheHandler:
+    async def busy(self, call):
+        return says("Try later.") if call.method == "tools/call" else {"result": {"messages": []}}
+
+    @pytest.mark.parametrize("method", ["tools/call", "prompts/get"])
+    async def test_a_step_in_doubt_stays_listed(self, order, method):
+        order.goes_wrong(pay=TimeoutError())
+        await order.send(call={"method": method})
+        await order.send(handler=self.busy, call={"method": method})
+        shown = await order.show()
+        assert (shown["stuck"], shown["steps"].get("pay"), order.effects) == (True, "in doubt", WHOLE[:3])
+
+    async def test_the_undos_of_an_earlier_leg_stay_listed(self, order):
+        async def holds(flow: Flow):
+            await flow.ensure("hold", order.act, "hold")
+            flow.on_failure(flow.ensure, "release", order.act, "release")
+            await flow.confirm("sure", "Sure?")
+
+        order.use(holds)
+        question = await order.send()
+        await order.send(question.token, answers(question, True), handler=self.busy)
+        assert (await order.is_stuck(), order.effects) == (True, ["hold"])
 
 
 class TestADeployThatChangesTheKindOfAStepInDoubt:
@@ -625,6 +680,17 @@ class TestRerunAfterCrashWhereNoCrashLeftTheDoubt:
         order.goes_wrong(pay=NoEffect(), void=TimeoutError())
         await order.send()
         assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["hold", "book", "void"])
+
+    async def test_a_plain_undo_that_passed_its_own_timeout_is_not_repeated(self, order):
+        async def books(flow: Flow):
+            await flow.step("book", order.act, "book")
+            flow.on_failure(lambda: asyncio.wait_for(flow.step("void", order.act, "void"), 5))
+            raise NoEffect
+
+        order.use(books)
+        order.goes_wrong(void=DIES_AFTER)
+        await order.send()
+        assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["book", "void"])
 
     async def test_that_undo_can_be_settled(self, order):
         order.goes_wrong(pay=NoEffect(), void=TimeoutError())
@@ -697,3 +763,17 @@ class TestAStepThatIsStillRunningWhenTheHandlerReturns:
 
     async def test_the_result_stands_if_it_ends_well(self, order):
         assert ((await order.send()).text, order.effects) == ("On its way.", ["pay"])
+
+    async def test_its_doubt_is_listed_if_the_audit_hook_is_still_hearing_of_it(self, order, desk):
+        async def slow(event):
+            await asyncio.sleep(3 * (event.kind == "step"))
+
+        async def hurries(flow: Flow):
+            await asyncio.wait([asyncio.create_task(flow.step("pay", order.act, "pay"))], timeout=1)
+            return "On its way."
+
+        desk.configure(audit=slow)
+        order.use(hurries)
+        order.goes_wrong(pay=TimeoutError())
+        await order.send()
+        assert (await order.is_stuck(), order.effects) == (True, ["pay"])
