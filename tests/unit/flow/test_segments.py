@@ -182,6 +182,16 @@ async def test_a_time_limit_that_strikes_while_the_segments_are_read_leaves_the_
     assert (await order.is_stuck(), order.effects) == (True, ITEMS[:11])
 
 
+async def test_a_ruling_outlasts_a_retry_that_could_not_read_the_segments(order, desk):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    order.use(ships(order, "step"), resume=False)
+    await dies_late(order, DIES_AFTER)
+    await order.settle(ITEMS[10], f'"{ITEMS[10]}{PADDING}"'.encode())
+    desk.a.link.faults += [None, None, "lost request"]
+    assert (await order.send()).reason == "in_progress"
+    assert ((await order.send()).text, order.effects) == ("True", ITEMS)
+
+
 @pytest.mark.parametrize("fault", ["lost request", "lost reply"])
 async def test_entries_whose_segment_was_not_written_stay_in_the_checkpoint(order, desk, fault):
     doomed = desk.worker()

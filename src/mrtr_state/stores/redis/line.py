@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import hiredis
 from redis import exceptions
 
 from .commands import Words
@@ -22,7 +23,8 @@ class Line:
     async def send(self, *commands: Words) -> list[Any]:
         """One pipeline. A command's error takes the place of its reply."""
         connection = self._connection
-        await connection.send_packed_command(b"".join(map(self._pack, commands)), check_health=False)
+        packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]  # Its stub allows one word.
+        await connection.send_packed_command(packed, check_health=False)
         replies = []
         for _ in commands:
             try:
@@ -42,9 +44,3 @@ class Line:
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
-
-    def _pack(self, command: Words) -> bytes:
-        """RESP's array of bulk strings. redis-py's own packer is several times slower."""
-        encode = self._connection.encoder.encode
-        words = [word if isinstance(word, bytes) else encode(word) for word in command]
-        return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
