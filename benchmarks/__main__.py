@@ -4,7 +4,7 @@ import argparse
 import asyncio
 from functools import partial
 
-from . import flows, growth, once, steps, tokens, wrap
+from . import approvals, flows, growth, once, steps, tokens, wrap
 
 SECTIONS = {
     "tokens": tokens.run,
@@ -12,6 +12,7 @@ SECTIONS = {
     "wrap": wrap.run,
     "steps": steps.run,
     "once": once.run,
+    "approvals": approvals.run,
     "growth": growth.of_one_flow,
     "redis": partial(growth.of_the_store, "Redis"),
     "sqlite": partial(growth.of_the_store, "SQLite"),
