@@ -568,6 +568,25 @@ class TestATimeLimitThatLeavesTheHandlerRunning:
         await asyncio.gather(self.left, return_exceptions=True)
         assert (await order.is_stuck(), order.effects) == (True, ["hold"])
 
+    async def test_a_step_whose_checkpoint_was_under_way_runs_once(self, order, impatient, desk, monkeypatch):
+        swap = desk.swap
+
+        async def slowly(*args, **kwargs):
+            await asyncio.sleep(2)
+            return await swap(*args, **kwargs)
+
+        async def pays(flow: Flow):
+            await flow.step("hold", order.act, "hold")
+            await asyncio.sleep(1)
+            await flow.step("pay", order.act, "pay")
+
+        monkeypatch.setattr(desk, "swap", slowly)
+        order.use(pays)
+        await order.send(handler=impatient)
+        await asyncio.gather(self.left, return_exceptions=True)
+        await order.send()
+        assert order.effects == ["hold", "pay"]
+
 
 async def test_a_handler_that_awaits_the_step_that_it_cancelled_stays_listed(order):
     async def gives_up(flow: Flow):

@@ -100,7 +100,7 @@ class Claim:
         self._unwritten = progress
         for pause in _PAUSES:
             with contextlib.suppress(Refused):
-                if await self._keep_up():
+                if await self._keep_up() and not self._over:  # The last write of a leg that ended meanwhile lacks it.
                     return
                 break
             await asyncio.sleep(pause)
