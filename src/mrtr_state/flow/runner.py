@@ -92,8 +92,11 @@ class FlowRunner:
             return Archive(Journal.load(state))
         try:
             return await Archive.load(claim, state, found.segments)
-        except Refused:
+        except asyncio.CancelledError:
             claim.note(lambda: found)  # No code has run, so the operator's word is not used up.
+            raise
+        except Refused:
+            claim.note(lambda: found)
             raise Halt(Refused("in_progress", "Its finished steps could not be read, so it did not go on.")) from None
         except SegmentGone:
             claim.note(found.summary)

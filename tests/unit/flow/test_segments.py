@@ -163,8 +163,8 @@ async def test_a_segment_that_cannot_be_read_now_is_read_by_the_next_retry(order
     assert ((await order.send()).text, order.effects) == ("True", ITEMS)
 
 
-async def test_a_time_limit_that_strikes_while_the_segments_are_read_leaves_the_flow_listed(order, desk, monkeypatch):
-    read = desk.read
+async def times_out_reading_segments(order, monkeypatch):
+    read = order.desk.read
 
     async def reads_segments_slowly(id):
         await asyncio.sleep(2 * (len(id) == 32))
@@ -176,9 +176,14 @@ async def test_a_time_limit_that_strikes_while_the_segments_are_read_leaves_the_
         except TimeoutError:
             return says("Timed out.", isError=True)
 
+    with monkeypatch.context() as patch:
+        patch.setattr(order.desk, "read", reads_segments_slowly)
+        await order.send(handler=impatient)
+
+
+async def test_a_time_limit_that_strikes_while_the_segments_are_read_leaves_the_flow_listed(order, monkeypatch):
     await dies_late(order, DIES_AFTER)
-    monkeypatch.setattr(desk, "read", reads_segments_slowly)
-    await order.send(handler=impatient)
+    await times_out_reading_segments(order, monkeypatch)
     assert (await order.is_stuck(), order.effects) == (True, ITEMS[:11])
 
 
@@ -189,6 +194,15 @@ async def test_a_ruling_outlasts_a_retry_that_could_not_read_the_segments(order,
     await order.settle(ITEMS[10], f'"{ITEMS[10]}{PADDING}"'.encode())
     desk.a.link.faults += [None, None, "lost request"]
     assert (await order.send()).reason == "in_progress"
+    assert ((await order.send()).text, order.effects) == ("True", ITEMS)
+
+
+async def test_a_ruling_outlasts_a_time_limit_that_strikes_while_the_segments_are_read(order, desk, monkeypatch):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    order.use(ships(order, "step"), resume=False)
+    await dies_late(order, DIES_AFTER)
+    await order.settle(ITEMS[10], f'"{ITEMS[10]}{PADDING}"'.encode())
+    await times_out_reading_segments(order, monkeypatch)
     assert ((await order.send()).text, order.effects) == ("True", ITEMS)
 
 
