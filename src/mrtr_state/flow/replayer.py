@@ -169,7 +169,7 @@ class Replayer:
         finally:  # A step may be done, and still raise: a timeout can strike while the audit hook hears of it.
             self.running_step = None
             if self.journal.has_result(key):
-                self.undos.note_a_step()
+                self.undos.note_a_step(self.sequencer.caller)
 
     def _check_still_stands(self, key: str, note: JournalEntry, arguments: Any) -> None:
         if note.stale and not self.sequencer.cleaning_up:

@@ -41,6 +41,8 @@ class CallSequencer:
         self.pending: Interruption | None = None
         self.cleaning_up = False
         """Whether the current call stands in an `except` block."""
+        self.caller: asyncio.Task[Any] | None = None
+        """The task that made the current call. `gather` and its like run the call in another."""
         self.forgot_await = False
         """Whether an earlier call has not been awaited."""
         self._outer_exception = sys.exception()
@@ -66,7 +68,7 @@ class CallSequencer:
             self._askers.add(task)
         if ready and not cleaning_up and task is not self._handler:
             return self._run_beside(ready, task, self._made, work)
-        return self._run(self._made, cleaning_up, work)
+        return self._run(task, self._made, cleaning_up, work)
 
     async def close(self) -> None:
         """Let the running call end, and start no other."""
@@ -75,7 +77,7 @@ class CallSequencer:
             self.forgot_await = self.forgot_await or bool(self._unawaited)
 
     async def _run_beside(
-        self, ready: Callable[[], bool], task: object, number: int, work: Callable[[], Awaitable[T]]
+        self, ready: Callable[[], bool], task: asyncio.Task[Any] | None, number: int, work: Callable[[], Awaitable[T]]
     ) -> T:
         """A step of a helper that runs beside others. If it is ahead, they get time to catch up with the last leg."""
 
@@ -91,9 +93,11 @@ class CallSequencer:
                     break
                 await asyncio.sleep(0.01)
             self._unawaited[number] = None
-        return await self._run(number, False, unless_declined)
+        return await self._run(task, number, False, unless_declined)
 
-    async def _run(self, number: int, cleaning_up: bool, work: Callable[[], Awaitable[T]]) -> T:
+    async def _run(
+        self, task: asyncio.Task[Any] | None, number: int, cleaning_up: bool, work: Callable[[], Awaitable[T]]
+    ) -> T:
         async with self._lock:
             if self.pending:
                 raise self.pending
@@ -103,7 +107,7 @@ class CallSequencer:
             # In gather(confirm, step), the step was made before the handler could hear of a decline.
             if self._failure and number <= self._failure[0]:
                 raise self._failure[1]
-            self.cleaning_up = cleaning_up
+            self.caller, self.cleaning_up = task, cleaning_up
             self.forgot_await = next(iter(self._unawaited), number) < number
             reset = _inside.set(self)
             try:

@@ -22,8 +22,8 @@ class Undos:
         """The tasks that have done a step which no undo follows."""
         self._handlers_step = object()
 
-    def note_a_step(self) -> None:
-        self._uncovered.add(task := asyncio.current_task())
+    def note_a_step(self, task: asyncio.Task[Any] | None) -> None:
+        self._uncovered.add(task)
         if task is self._handler:
             self._handlers_step = object()
             _follows.set(self._handlers_step)

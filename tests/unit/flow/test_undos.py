@@ -566,3 +566,43 @@ async def test_the_undo_of_a_helper_does_not_cover_a_step_of_the_handler_beside_
     order.use(trip)
     text = (await order.send()).text
     assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["pay", "room"])
+
+
+class TestAStepThatRunsInATaskOfItsOwn:
+    """As it does in `gather`, in `shield`, and before Python 3.12 in `wait_for`."""
+
+    async def reserve(self, order, flow):
+        await asyncio.sleep(1)
+        await asyncio.shield(flow.step("room", order.act, "room"))
+        flow.on_failure(flow.step, "undo room", order.act, "undo room")
+
+    async def test_that_of_the_handler_is_not_covered_by_a_helper_beside_it(self, order):
+        async def trip(flow: Flow):
+            await asyncio.gather(flow.step("pay", order.act, "pay"), self.reserve(order, flow))
+            raise NoEffect
+
+        order.use(trip)
+        text = (await order.send()).text
+        assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["pay", "room"])
+
+    async def test_that_of_a_failed_helper_is_not_covered_by_another(self, order):
+        async def trip(flow: Flow):
+            async def fails_too_early():
+                await asyncio.shield(flow.step("pay", order.act, "pay"))
+                await asyncio.sleep(2)
+                raise NoEffect
+
+            await asyncio.gather(fails_too_early(), self.reserve(order, flow))
+
+        order.use(trip)
+        text = (await order.send()).text
+        assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["pay", "room"])
+
+    async def test_that_of_a_helper_is_covered_by_its_own_undo(self, order):
+        async def trip(flow: Flow):
+            await asyncio.gather(self.reserve(order, flow))
+            raise NoEffect
+
+        order.use(trip)
+        await order.send()
+        assert (await order.is_stuck(), order.effects) == (False, ["room", "undo room"])
