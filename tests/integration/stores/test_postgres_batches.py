@@ -6,6 +6,7 @@ import os
 
 import psycopg
 import pytest
+from psycopg_pool import AsyncConnectionPool
 
 from examples.rig.processes import free_port
 from mrtr_state.stores import PostgresStore
@@ -211,3 +212,21 @@ async def test_a_write_cancelled_while_it_waits_for_a_connection_is_not_sent(ser
         cancelled.cancel()
     await outcomes([*reads, *others])
     assert written(server) == IDS[1:]
+
+
+async def test_a_caller_cancelled_while_its_connection_goes_back_does_not_lose_it(store, monkeypatch):
+    putconn, returning, may_return = AsyncConnectionPool.putconn, [], asyncio.Event()
+
+    async def as_under_load(pool, connection):
+        returning.append(connection)
+        await may_return.wait()
+        await putconn(pool, connection)
+
+    monkeypatch.setattr(AsyncConnectionPool, "putconn", as_under_load)
+    reads = [asyncio.create_task(store.read("first")) for _ in range(16)]
+    await until(lambda: len(returning) == len(reads))
+    for read in reads:
+        read.cancel()
+    await outcomes(reads)
+    may_return.set()
+    assert (await store.read("first")).version == A

@@ -85,7 +85,7 @@ class Pool:
                     break
                 broken = connection.closed
             finally:
-                await pool.putconn(connection)
+                await asyncio.shield(pool.putconn(connection))  # Cancelled halfway, it would lose the connection.
             if broken:
                 await pool.check()
         raise Rejected(failure)
