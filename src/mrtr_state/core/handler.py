@@ -106,6 +106,8 @@ def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:
     if not outcomes.is_reply(reply):
         return _raised(leg, TypeError('A handler must return {"result": {...}} or {"error": {...}}.'), report.effect)
     if outcomes.is_question(reply):
+        if leg.report is None and _has_a_journal(leg.start):
+            return _wrappers_question(leg, reply)
         return _question(leg, reply, report)
     is_hand_written = leg.report is None
     if outcomes.is_rejection(reply) and (is_hand_written or report.effect is Effect.NONE):
@@ -154,6 +156,22 @@ def as_failure(refused: Refused) -> Refused:
     return as_failure(InnerRefusal(refused.reason))
 
 
+def _has_a_journal(start: LegStart) -> bool:
+    is_resuming = bool(start.checkpoint and start.checkpoint.state)
+    return is_resuming or start.continuation.has_steps or start.continuation.needs_its_handler
+
+
+def _wrappers_question(leg: Leg, reply: Json) -> LegResult:
+    """It was asked in place of the `@interactive` handler, whose journal must reach the next leg whole."""
+    so_far, checkpoint = leg.start.continuation, leg.start.checkpoint
+    effect = max(so_far.effect, Effect.UNKNOWN)
+    if reply["result"].get("requestState") != leg.call.state or (checkpoint and checkpoint.segments):
+        log.error("A question from outside an @interactive handler was not sent. It would have lost the flow's steps.")
+        return LegResult(outcomes.crash(), effect)
+    has_doubt = so_far.has_doubt or bool(checkpoint and checkpoint.doubt is not None)
+    return _question(leg, reply, FlowReport(effect, undos=so_far.undos, has_doubt=has_doubt, has_steps=True))
+
+
 def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
     asking = report.asking or Asking(reply["result"].get("inputRequests") or {})
     state = reply["result"].get("requestState")
@@ -171,6 +189,12 @@ def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
     except Refused as refused:
         return refuse(leg.call, refused, report.effect)
     continuation = Continuation(
-        leg.seed, encoded, questions, tries=asking.tries, undos=report.undos, has_doubt=report.has_doubt
+        leg.seed,
+        encoded,
+        questions,
+        tries=asking.tries,
+        undos=report.undos,
+        has_doubt=report.has_doubt,
+        has_steps=report.has_steps,
     )
     return LegResult(reply, report.effect, continuation.after(report.effect), rejected=report.rejected)

@@ -81,6 +81,7 @@ class FlowReport(Value, frozen=True):
     undos: int = 0
     """How many would be left, if it failed now."""
     has_doubt: bool = False
+    has_steps: bool = False
     halt: Refused | None = None
     """Why it was stopped, to be left as a crash would leave it."""
 

@@ -71,9 +71,14 @@ class FlowRunner:
                 self._report = FlowReport(Effect.STARTED, halt=Refused("outcome_unknown", "It was cancelled."))
             raise
         finally:
-            effect = self._report.effect if self._report.is_certain else self._journal.effect()
-            undos, has_doubt = self._journal.undos_left(), bool(self._journal.in_doubt())
-            leg.report = replace(self._report, effect=effect, rejected=self._rejected, undos=undos, has_doubt=has_doubt)
+            leg.report = replace(
+                self._report,
+                effect=self._report.effect if self._report.is_certain else self._journal.effect(),
+                rejected=self._rejected,
+                undos=self._journal.undos_left(),
+                has_doubt=bool(self._journal.in_doubt()),
+                has_steps=bool(self._journal.steps()),
+            )
             steps.note()
 
     async def _load(self) -> Archive:

@@ -46,6 +46,8 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     """Whether a step of an earlier leg is still in doubt."""
     approved_by: bytes = b""
     """The id of the approval that the flow has spent."""
+    has_steps: bool = False
+    """Whether `state` is a journal without which a step would run again."""
 
     @classmethod
     def new(cls) -> "Continuation":

@@ -1,0 +1,119 @@
+"""A decorator or middleware above `@interactive` asks a question of its own, in place of the handler."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+from examples.rig.wire import accept
+from mrtr_state import Flow
+from tests.desk import CINDER, asks, says
+from tests.unit.flow.test_segments import ITEMS, dies_late, ships
+from tests.unit.test_appended_formats import call, restored
+
+TEXT = (Path(__file__).parents[2] / "vectors/v1-steps.json").read_bytes()
+
+
+async def drops_the_state(call):
+    return asks()
+
+
+async def has_its_own_state(call):
+    return asks(state="mine")
+
+
+async def keeps_the_state(call):
+    return asks(state=call.state)
+
+
+async def gives_up(call):
+    return says("Try later.")
+
+
+@pytest.fixture(params=[drops_the_state, has_its_own_state])
+def loses_the_journal(request):
+    return request.param
+
+
+async def holds_then_asks(order, *, with_undo=False):
+    async def holds(flow: Flow):
+        await flow.step("hold", order.act, "hold")
+        if with_undo:
+            flow.on_failure(flow.ensure, "release", order.act, "release")
+        await flow.confirm("sure", "Sure?")
+        return "Held."
+
+    order.use(holds)
+    return (await order.send()).token, {"sure": accept(sure=True)}
+
+
+async def test_one_before_the_first_step_is_sent(order):
+    async def asks_first(flow: Flow):
+        await flow.confirm("sure", "Sure?")
+
+    order.use(asks_first)
+    question = await order.send()
+    reply = await order.send(question.token, {"sure": accept(sure=True)}, handler=drops_the_state)
+    assert list(reply.questions) == ["room"]
+
+
+async def test_one_that_loses_a_finished_step_is_not_sent(order, loses_the_journal):
+    reply = await order.send(*await holds_then_asks(order), handler=loses_the_journal)
+    await order.send()
+    assert (reply["error"]["code"], order.effects) == (-32603, ["hold"])
+
+
+async def test_the_undos_that_it_would_lose_stay_listed(order, loses_the_journal):
+    await order.send(*await holds_then_asks(order, with_undo=True), handler=loses_the_journal)
+    assert await order.is_stuck()
+
+
+async def test_a_resuming_flow_stays_as_it_was(order, loses_the_journal):
+    order.goes_wrong(pay=TimeoutError())
+    await order.send()
+    await order.send(handler=loses_the_journal)
+    assert await order.is_stuck()
+    assert ((await order.send()).text, order.effects) == ("Ordered.", ["hold", "book", "pay", "pay", "mail"])
+
+
+async def test_a_flow_goes_on_after_one_that_keeps_the_state(order):
+    theirs = await order.send(*await holds_then_asks(order), handler=keeps_the_state)
+    ours = await order.send(theirs.token, CINDER)
+    assert ((await order.answer(ours)).text, order.effects) == ("Held.", ["hold"])
+
+
+async def test_a_second_one_cannot_lose_what_the_first_kept(order):
+    theirs = await order.send(*await holds_then_asks(order), handler=keeps_the_state)
+    assert (await order.send(theirs.token, CINDER, handler=drops_the_state))["error"]["code"] == -32603
+
+
+async def test_one_that_keeps_the_state_keeps_the_undos(order):
+    theirs = await order.send(*await holds_then_asks(order, with_undo=True), handler=keeps_the_state)
+    await order.send(theirs.token, CINDER, handler=gives_up)
+    assert await order.is_stuck()
+
+
+async def test_a_step_in_doubt_stays_listed_while_it_is_open(order):
+    order.goes_wrong(pay=TimeoutError())
+    await order.send()
+    theirs = await order.send(handler=keeps_the_state)
+    assert (list(theirs.questions), await order.is_stuck()) == (["room"], True)
+
+
+async def test_none_is_sent_while_a_long_flow_resumes(order):
+    order.use(ships(order))
+    await dies_late(order)
+    assert (await order.send(handler=keeps_the_state))["error"]["code"] == -32603
+    assert ((await order.send()).text, order.effects) == ("True", ITEMS)
+
+
+def test_the_vector_is_unchanged():
+    assert sha256(TEXT).hexdigest() == "5d483fafb5ab9e138f0494768b44e61c24ae2dbcfa097cee224735f87c380224"
+
+
+async def test_a_frozen_token_says_that_it_holds_a_step():
+    vectors = json.loads(TEXT)
+    guard, token = await restored("question", vectors), vectors["question"]["token"]
+    reply = await call(guard, drops_the_state, token=token, answers={"sure": accept(sure=True)})
+    assert reply["error"]["code"] == -32603
