@@ -18,19 +18,19 @@ class Undos:
         self._journal = journal
         self._added: list[Undo] = []
         self._handler = asyncio.current_task()
-        self._uncovered: set[asyncio.Task[Any] | None] = set()
-        """The tasks that have done a step which no undo follows."""
+        self._uncovered: set[tuple[asyncio.Task[Any] | None, asyncio.Task[Any] | None]] = set()
+        """Of each step that no undo follows: the task that called it, and the one that ran it."""
         self._handlers_step = object()
 
-    def note_a_step(self, task: asyncio.Task[Any] | None) -> None:
-        self._uncovered.add(task)
+    def note_a_step(self, caller: asyncio.Task[Any] | None) -> None:
+        self._uncovered.add((caller, task := asyncio.current_task()))
         if task is self._handler:
             self._handlers_step = object()
             _follows.set(self._handlers_step)
 
     def add(self, undo: Undo) -> None:
         self._added.append(undo)
-        self._uncovered = set(filter(self._owes_its_own, self._uncovered))
+        self._uncovered = {tasks for tasks in self._uncovered if self._stays_uncovered(*tasks)}
         if not self._journal.failing:  # A replay may get further than the run that failed did.
             self._journal.undos_added = max(self._journal.undos_added, len(self._added))
 
@@ -59,6 +59,14 @@ class Undos:
         while journal.undos_left():
             yield self._added[journal.undos_added - journal.undos_run - 1]
             journal.undos_run += 1
+
+    def _stays_uncovered(self, caller: asyncio.Task[Any] | None, runner: asyncio.Task[Any] | None) -> bool:
+        adding = asyncio.current_task()
+        if adding is runner:
+            return False
+        if caller is self._handler and caller not in (runner, adding):  # No helper can know that it follows this one.
+            return True
+        return self._owes_its_own(caller) or self._owes_its_own(runner)
 
     def _owes_its_own(self, task: asyncio.Task[Any] | None) -> bool:
         """A helper that runs beside this one, or has failed beside it, may not have got as far as to add its undo."""

@@ -606,3 +606,40 @@ class TestAStepThatRunsInATaskOfItsOwn:
         order.use(trip)
         await order.send()
         assert (await order.is_stuck(), order.effects) == (False, ["room", "undo room"])
+
+
+class TestAStepThatTheHandlerPassesToAHelper:
+    async def with_undo(self, order, flow, step, name, pause):
+        await step
+        await asyncio.sleep(pause)
+        flow.on_failure(flow.step, f"undo {name}", order.act, f"undo {name}")
+
+    async def test_the_undo_of_another_helper_does_not_cover_it(self, order):
+        async def trip(flow: Flow):
+            slow = self.with_undo(order, flow, flow.step("a", order.act, "a"), "a", 5)
+            fast = self.with_undo(order, flow, flow.step("b", order.act, "b"), "b", 0)
+            await asyncio.wait([asyncio.create_task(slow), asyncio.create_task(fast)], timeout=1)
+            raise NoEffect
+
+        order.use(trip)
+        text = (await order.send()).text
+        assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["a", "b"])
+
+    async def test_its_undo_does_not_cover_a_step_of_the_handler_beside_it(self, order):
+        async def trip(flow: Flow):
+            pay = flow.step("pay", order.act, "pay")
+            await asyncio.gather(pay, self.with_undo(order, flow, flow.step("a", order.act, "a"), "a", 0))
+            raise NoEffect
+
+        order.use(trip)
+        text = (await order.send()).text
+        assert (ALL_UNDONE in text, await order.is_stuck(), order.effects) == (False, True, ["pay", "a"])
+
+    async def test_the_undo_of_that_helper_covers_it(self, order):
+        async def trip(flow: Flow):
+            await asyncio.gather(self.with_undo(order, flow, flow.step("a", order.act, "a"), "a", 0))
+            raise NoEffect
+
+        order.use(trip)
+        await order.send()
+        assert (await order.is_stuck(), order.effects) == (False, ["a", "undo a"])
