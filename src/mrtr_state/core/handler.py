@@ -108,6 +108,8 @@ def _result(leg: Leg, report: FlowReport, reply: Json | Exception) -> LegResult:
     if outcomes.is_question(reply):
         if leg.report is None and _has_a_journal(leg.start):
             return _wrappers_question(leg, reply)
+        if leg.report and not report.asking and (report.has_steps or report.effect is Effect.STARTED):
+            return _not_sent(report.effect)  # The handler has run, so no state that a wrapper holds has all its steps.
         return _question(leg, reply, report)
     is_hand_written = leg.report is None
     if outcomes.is_rejection(reply) and (is_hand_written or report.effect is Effect.NONE):
@@ -166,10 +168,14 @@ def _wrappers_question(leg: Leg, reply: Json) -> LegResult:
     so_far, checkpoint = leg.start.continuation, leg.start.checkpoint
     effect = max(so_far.effect, Effect.UNKNOWN)
     if reply["result"].get("requestState") != leg.call.state or (checkpoint and checkpoint.segments):
-        log.error("A question from outside an @interactive handler was not sent. It would have lost the flow's steps.")
-        return LegResult(outcomes.crash(), effect)
+        return _not_sent(effect)
     has_doubt = so_far.has_doubt or bool(checkpoint and checkpoint.doubt is not None)
     return _question(leg, reply, FlowReport(effect, undos=so_far.undos, has_doubt=has_doubt, has_steps=True))
+
+
+def _not_sent(effect: Effect) -> LegResult:
+    log.error("A question from outside an @interactive handler was not sent. It would have lost the flow's steps.")
+    return LegResult(outcomes.crash(), effect)
 
 
 def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:

@@ -117,3 +117,17 @@ async def test_a_frozen_token_says_that_it_holds_a_step():
     guard, token = await restored("question", vectors), vectors["question"]["token"]
     reply = await call(guard, drops_the_state, token=token, answers={"sure": accept(sure=True)})
     assert reply["error"]["code"] == -32603
+
+
+async def test_one_in_place_of_the_result_of_a_step_is_not_sent(order):
+    async def pays(flow: Flow):
+        await flow.step("pay", order.act, "pay")
+
+    async def asks_afterwards(call):
+        await order.leg["handler"](call)
+        return asks(state=call.state)
+
+    order.use(pays)
+    reply = await order.send(handler=asks_afterwards)
+    await order.send()
+    assert ("error" in reply, order.effects) == (True, ["pay"])
