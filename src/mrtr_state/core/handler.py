@@ -167,7 +167,8 @@ def _wrappers_question(leg: Leg, reply: Json) -> LegResult:
     """It was asked in place of the `@interactive` handler, whose journal must reach the next leg whole."""
     so_far, checkpoint = leg.start.continuation, leg.start.checkpoint
     effect = max(so_far.effect, Effect.UNKNOWN)
-    if reply["result"].get("requestState") != leg.call.state or (checkpoint and checkpoint.segments):
+    state_lacks_some = checkpoint and (checkpoint.segments or checkpoint.ruling)
+    if reply["result"].get("requestState") != leg.call.state or state_lacks_some:
         return _not_sent(effect)
     has_doubt = so_far.has_doubt or bool(checkpoint and checkpoint.doubt is not None)
     return _question(leg, reply, FlowReport(effect, undos=so_far.undos, has_doubt=has_doubt, has_steps=True))

@@ -131,3 +131,12 @@ async def test_one_in_place_of_the_result_of_a_step_is_not_sent(order):
     reply = await order.send(handler=asks_afterwards)
     await order.send()
     assert ("error" in reply, order.effects) == (True, ["pay"])
+
+
+async def test_none_is_sent_that_would_lose_a_ruling(order):
+    order.goes_wrong(pay=TimeoutError())
+    await order.send()
+    await order.settle("pay", b'"pay"')
+    theirs = await order.send(handler=keeps_the_state)
+    await (order.send() if "error" in theirs else order.send(theirs.token, CINDER))
+    assert order.effects == ["hold", "book", "pay", "mail"]
