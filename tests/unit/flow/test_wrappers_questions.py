@@ -8,6 +8,7 @@ import pytest
 
 from examples.rig.wire import accept
 from mrtr_state import Flow
+from mrtr_state.flow.requests import one_field
 from tests.desk import CINDER, asks, says
 from tests.unit.flow.test_segments import ITEMS, dies_late, ships
 from tests.unit.test_appended_formats import call, restored
@@ -140,3 +141,19 @@ async def test_none_is_sent_that_would_lose_a_ruling(order):
     theirs = await order.send(handler=keeps_the_state)
     await (order.send() if "error" in theirs else order.send(theirs.token, CINDER))
     assert order.effects == ["hold", "book", "pay", "mail"]
+
+
+async def test_a_yes_to_one_of_the_same_name_is_no_yes_to_the_flow(order):
+    async def pays(flow: Flow):
+        await flow.confirm("sure", "Pay?")
+        await flow.step("pay", order.act, "pay")
+
+    async def asks_alike(call):
+        return asks({"sure": one_field("Stay signed in?", "sure", {"type": "boolean"})}, call.state)
+
+    order.use(pays)
+    ours = await order.send()
+    theirs = await order.send(ours.token, {"sure": accept(sure=False)}, handler=asks_alike)
+    reply = await order.answer(theirs)
+    assert order.effects == []
+    assert reply.questions["sure"]["params"]["message"].startswith("Pay?")
