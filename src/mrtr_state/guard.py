@@ -12,7 +12,6 @@ from .core.config import Authorize, Config, Principal
 from .core.ledger.ledger import Ledger
 from .core.ledger.rate import Rate
 from .core.ledger.records import Records
-from .core.once import once
 from .core.policy import Policy, check_function, check_seconds
 from .core.protocol import ASKING_METHODS, Call, Handler, Json
 from .core.store import Store
@@ -149,6 +148,8 @@ class Guard:
         Raises `Refused` where a flow would get an outcome. If the action raises, so does this method, and later
         calls get `outcome_unknown`. Only `NoEffect` frees the key.
         """
+        from .core.once import once  # It needs pydantic, which is slow to import.
+
         if self._config.ledger is None:
             raise ValueError('Guard.once needs a store. Choose a store other than "none".')
         if not callable(action):

@@ -91,3 +91,11 @@ def test_redis_stays_in_its_store():
 
 def test_the_cipher_stays_in_one_file():
     assert importers("cryptography") == {"core/tokens/keys.py"}
+
+
+def test_a_name_that_the_package_lacks_is_an_attribute_error():
+    assert not hasattr(mrtr_state, "Flows")
+
+
+def test_dir_shows_the_names_that_are_imported_on_first_use():
+    assert set(mrtr_state.__all__) <= set(dir(mrtr_state))

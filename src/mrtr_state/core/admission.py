@@ -27,7 +27,9 @@ async def identify(config: Config, sent: Call, transport: Transport, asker: Lega
     answers = None if token is None else sent.answers
     digest = b"" if token is None else answers_digest(answers)
     call = replace(sent, token=None, answers=None, state=None)
-    request = await request_for(config, transport, replace(call, principal=await principal_of(config, call)))
+    if (principal := await principal_of(config, call)) is not call.principal:
+        call = replace(call, principal=principal)
+    request = await request_for(config, transport, call)
     request.token, request.answers, request.answers_digest, request.asker = token, answers, digest, asker
     return request
 

@@ -207,12 +207,13 @@ class Ledger:
             lease=self.lease,
             resumes=attempt.resumes,
         )
-        continuation = Continuation.new()
         if before and attempt.token:
             asked = before.continuation or attempt.token.continuation  # An opaque token knows only what it once read.
             assert asked
             continuation, spent = asked, (*before.spent, attempt.token.ticket)[-_SPENT_TICKETS:]
             record = replace(record, expires=attempt.token.expires, spent=spent)
+        else:
+            continuation = Continuation.new()
         if attempt.about:
             acted = attempt.about.acted or continuation.begun
             about = replace(attempt.about, began=continuation.began or self.now(), acted=acted)

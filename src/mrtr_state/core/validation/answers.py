@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 from ..protocol import InvalidAnswer, Json
 from .forms import clean_form
-from .results import Roots, Sample, Shape
 from .schemas import BadQuestion, compiled
 
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
 ROOTS = "roots/list"
-_SHAPES: dict[str, type[Shape]] = {SAMPLE: Sample, ROOTS: Roots}
 
 
 class Validated(NamedTuple):
@@ -95,9 +93,12 @@ def _elicited(
 
 
 def _shaped(method: str, response: Mapping[str, Any]) -> Json:
+    from .results import Roots, Sample  # pydantic is slow to import, and `wrap` seldom needs it.
+
+    shape = Sample if method == SAMPLE else Roots
     try:
         # The way through JSON text rejects lone surrogates, NaN and deep nesting, wherever they are.
-        result = _SHAPES[method].model_validate_json(json.dumps(response, allow_nan=False))
+        result = shape.model_validate_json(json.dumps(response, allow_nan=False))
     except (ValueError, TypeError, RecursionError):
         raise InvalidAnswer(f"The answer is not a result of {method}.") from None
     return result.model_dump(by_alias=True, exclude_none=True)

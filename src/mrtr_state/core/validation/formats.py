@@ -4,26 +4,8 @@ import datetime
 import uuid
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import jsonschema_rs
-from pydantic import AnyUrl, TypeAdapter
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
-@cache
-def _standard(name: str) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for({"format": name}, validate_formats=True)
-
-
-def _reads(name: str, kind: Any, text: str) -> bool:
-    try:
-        _adapter(kind).validate_python(text)
-    except ValueError:
-        return _standard(name).is_valid(text)
-    return True
-
 
 _KINDS = {
     "date": datetime.date,
@@ -31,10 +13,31 @@ _KINDS = {
     "time": datetime.time,
     "duration": datetime.timedelta,
     "uuid": uuid.UUID,
-    "uri": AnyUrl,
 }
+
+
+@cache
+def _reader(name: str) -> Callable[[str], object]:
+    from pydantic import AnyUrl, TypeAdapter  # It is slow to import, and `wrap` seldom needs it.
+
+    return TypeAdapter(AnyUrl if name == "uri" else _KINDS[name]).validate_python
+
+
+@cache
+def _standard(name: str) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for({"format": name}, validate_formats=True)
+
+
+def _reads(name: str, text: str) -> bool:
+    try:
+        _reader(name)(text)
+    except ValueError:
+        return _standard(name).is_valid(text)
+    return True
+
+
 AS_TOOLS_READ: dict[str, Callable[[str], bool]] = {
-    **{name: partial(_reads, name, kind) for name, kind in _KINDS.items()},
+    **{name: partial(_reads, name) for name in (*_KINDS, "uri")},
     "email": lambda text: _standard("idn-email").is_valid(text),
     "regex": lambda text: True,  # in the server's own dialect
 }
