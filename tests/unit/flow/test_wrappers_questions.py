@@ -157,3 +157,9 @@ async def test_a_yes_to_one_of_the_same_name_is_no_yes_to_the_flow(order):
     reply = await order.answer(theirs)
     assert order.effects == []
     assert reply.questions["sure"]["params"]["message"].startswith("Pay?")
+
+
+async def test_a_state_that_is_no_journal_runs_no_step(order):
+    theirs = await order.send(handler=has_its_own_state)
+    reply = await order.send(theirs.token, CINDER)
+    assert ("another kind" in reply.text, order.effects) == (True, [])

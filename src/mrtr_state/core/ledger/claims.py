@@ -11,7 +11,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from ..protocol import Refused, Value, replace
+from msgspec.structs import replace
+
+from ..protocol import Refused, Value
 from ..telemetry import log
 from ..tokens import Continuation
 from . import segments

@@ -3,7 +3,9 @@
 import contextlib
 from typing import Literal
 
-from ..protocol import Json, Refused, jsontext, limits, outcomes, replace
+from msgspec.structs import replace
+
+from ..protocol import Json, Refused, jsontext, limits, outcomes
 from .claims import Claim, LegStart
 from .moves import Close, LegResult
 from .records import Checkpoint, Record

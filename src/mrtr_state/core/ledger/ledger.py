@@ -8,7 +8,9 @@ from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 from typing import Literal
 
-from ..protocol import Closed, Effect, InvalidState, Json, Refused, jsontext, outcomes, replace
+from msgspec.structs import replace
+
+from ..protocol import Closed, Effect, InvalidState, Json, Refused, jsontext, outcomes
 from ..telemetry import log
 from ..tokens import TICKET_BYTES, Binding, Clock, Continuation, Issuer, Pointer, Token, milliseconds
 from .background import Background, Waiting
