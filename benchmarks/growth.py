@@ -111,7 +111,7 @@ async def of_the_store(name: str, quick: bool) -> None:
         empty = Guard(keys=os.urandom(32), store=empty_urls[name], audience="bench", ttl=1)
         await flow(full)
         live, before = 0, store_bytes(urls[name])
-        for count in [100, 1000] if quick else [10_000, 100_000, 1_000_000]:
+        for count in [100, 1000] if quick else [10_000, 100_000]:
             await fill(full, count - live)
             each, memory = (store_bytes(urls[name]) - before) / count, psutil.Process().memory_info().rss / 1e6
             result = await race({"full": partial(flow, full), "empty": partial(flow, empty)}, rounds=50, repeats=2)
