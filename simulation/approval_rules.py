@@ -44,15 +44,19 @@ class ApprovalRules:
         runs = [run.at for run in self._facts.runs if self._judge.flow(run.request) == flow and run.at <= effect.at]
         return {
             yes.id
-            for yes in self._facts.decisions
-            if yes.approves and yes.order == effect.run.request.order and any(self._stands(yes, at) for at in runs)
+            for yes in self._yeses_not_withdrawn()
+            if yes.order == effect.run.request.order and any(yes.at <= at <= yes.at + EXPIRES + SLACK for at in runs)
         }
 
-    def _stands(self, yes: Decision, at: float) -> bool:
+    def _yeses_not_withdrawn(self) -> list[Decision]:
         """A no is taken only while the yes is unspent, so no flow can have had a yes that a no came after."""
-        later = self._facts.decisions[self._facts.decisions.index(yes) :]
-        is_withdrawn = any(each.id == yes.id and not each.approves for each in later)
-        return not is_withdrawn and yes.at <= at <= yes.at + EXPIRES + SLACK
+        yeses: list[Decision] = []
+        for decision in self._facts.decisions:
+            if decision.approves:
+                yeses.append(decision)
+            else:
+                yeses = [yes for yes in yeses if yes.id != decision.id]
+        return yeses
 
 
 def _finds_its_own(flow: int, yeses: list[set[str]], taken: dict[str, int], tried: set[str]) -> bool:

@@ -110,7 +110,11 @@ class Operator:
             except BaseException as failure:
                 failures.append(failure)
 
-        with patch.object(Guard, "from_env", lambda **_: guard), contextlib.redirect_stdout(output):
+        with (
+            patch.object(Guard, "from_env", lambda **_: guard),
+            contextlib.redirect_stdout(output),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
             thread = threading.Thread(target=run)
             thread.start()
             thread.join()

@@ -74,6 +74,9 @@ FOUND = {
         Settings(handler="interactive", before="step", after="transact", resume=True, undo="step", refused="pay"),
         (GO_ON, ("fault", "dies after", "write", 1), GO_ON),
     ),
+    "a yes that follows a no stands": History(
+        Settings(approve="after the wait"), (GO_ON, ("is approved", "ann"), ("is denied", "ann"))
+    ),
 }
 
 
