@@ -292,6 +292,8 @@ def _model_of(kind: type[BaseModel], fields: Json, private: Json, unset: list[st
     # This runs a model's own `model_post_init`, which must not change the fields a second time.
     given = copy.deepcopy(fields) if kind.__pydantic_post_init__ else fields
     model = kind.model_construct(**{name: item for name, item in given.items() if name != "cls"})
+    # pydantic 2.12 leaves this attribute out after such a `model_post_init`.
+    object.__setattr__(model, "__pydantic_private__", getattr(model, "__pydantic_private__", None))
     vars(model).update({name: item for name, item in fields.items() if name in kind.model_fields})
     object.__setattr__(model, "__pydantic_fields_set__", set(fields) - set(unset))
     for name in private.keys() & kind.__private_attributes__.keys():
