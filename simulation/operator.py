@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import threading
 from datetime import datetime
 from unittest.mock import patch
@@ -111,6 +112,7 @@ class Operator:
                 failures.append(failure)
 
         with (
+            patch.dict(os.environ, MRTR_STATE_STORE="memory://"),  # Without one, it would look in ~/.mrtr-state.
             patch.object(Guard, "from_env", lambda **_: guard),
             contextlib.redirect_stdout(output),
             contextlib.redirect_stderr(io.StringIO()),
