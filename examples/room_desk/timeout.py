@@ -16,7 +16,8 @@ def lunches(room: str) -> int:
 
 async def order_twice(room: str, command: list[str]) -> tuple[int, str]:
     """How many lunches were ordered, and what the second call was told."""
-    env = {"EXAMPLE_DB": os.environ["EXAMPLE_DB"]}
+    database = os.environ["EXAMPLE_DB"]
+    env = {"EXAMPLE_DB": database, "HOME": os.path.dirname(database)}  # `wrap` remembers under HOME.
     server = StdioServerParameters(command=command[0], args=command[1:], cwd=ROOT, env=env)
     async with Client(stdio_client(server)) as client:
         first = asyncio.create_task(client.call_tool("order_lunch", {"room": room}))

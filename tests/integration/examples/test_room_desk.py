@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -19,6 +20,11 @@ def test_the_demo_shows_wrong_outcomes_in_the_bare_column_alone():
     assert [row[58:].split("  ")[0] for row in rows] == [scene.right for scene in SCENES]
     assert any("(!)" in row[:58] for row in rows) and not any("(!)" in row[58:] for row in rows)
     assert [row[34:58].strip() for row in table.splitlines()[-2:]] == ["2 lunches (!)", "1 lunch"]
+
+
+def test_the_demo_leaves_nothing_in_the_users_home():
+    subprocess.check_output([sys.executable, "-m", "examples.room_desk.demo"], cwd=ROOT)
+    assert not (Path.home() / ".mrtr-state").exists()
 
 
 def test_the_demo_fails_if_a_protected_column_is_wrong(monkeypatch, capsys):
