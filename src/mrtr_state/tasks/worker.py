@@ -103,6 +103,9 @@ class _Delivering:
         runs, number = self.tasks.runs, self.delivery.number
         await self.tasks.origins.take_back(task, await runs.read(task.id, number))
         run = await runs.read(task.id, number)
+        if run.seen is None:  # Its claim was given back, or is lost. The reply must name a record that can be found.
+            await runs.bar(task.id, number, task, task.key_record)
+            run = await runs.read(task.id, number)
         if run.is_stopped:
             return LegResult(run.reply, Effect.UNKNOWN)
         was_only_paused = standing(run.seen) in ("running", "ended")

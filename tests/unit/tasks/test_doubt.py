@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from examples.rig.wire import Reply
-from mrtr_state import Call, Flow, interactive
+from mrtr_state import Call, Flow, Refused, interactive
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.protocol.errors import NotRun
 from mrtr_state.tasks.worker import Delivery, deliver
@@ -302,6 +302,15 @@ async def test_a_delivery_that_gives_up_yields_to_a_worker_that_wakes(queue, des
     delay(monkeypatch, desk.b.link, queue.run_key(), when)
     again = await queue.run(on=desk.b, handler=desk.handler)
     assert (again.text, (await paused).text, len(desk.effects)) == ("effect 0", "effect 0", 1)
+
+
+async def test_a_run_whose_record_vanishes_names_the_record_of_its_key(queue, desk):
+    async def loses_its_record(call):
+        del desk.store._rows[queue.run_key().hex()]
+        raise Refused("outcome_unknown")
+
+    await queue.call()
+    assert queue.key.hex() in (await queue.run(handler=loses_its_record)).text
 
 
 async def test_a_retry_whose_key_passes_from_task_to_task_is_in_progress(queue, office, desk):
