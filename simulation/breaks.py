@@ -16,6 +16,11 @@ import mrtr_state
 SOURCE = Path(mrtr_state.__file__).parent
 
 _OF_FAILURES = {
+    "a flow goes on without a segment": (
+        "flow/runner.py",
+        "            claim.note(found.summary)\n",
+        "            return Archive(Journal())\n",
+    ),
     "a flow is undone while a step is in doubt": (
         "flow/failing.py",
         "bool(journal.in_doubt()),",
@@ -46,11 +51,6 @@ BREAKS = {
         "gate/extension.py",
         "return self._request.token is None and self._start.continuation.is_blank",
         "return self._request.token is None and self._start.continuation.is_blank and not self._start.dead",
-    ),
-    "a flow goes on without a segment": (
-        "flow/runner.py",
-        "            claim.note(found.summary)\n",
-        "            return Archive(Journal())\n",
     ),
     "a no counts as a yes": ("gate/extension.py", "if answers.get(KEY) != YES:", "if not answers.get(KEY):"),
     "a token is good for any user": (

@@ -103,6 +103,8 @@ def with_each_failure(calm: Verdict) -> Iterator[History]:
         *([("time passes", span)] for span in ("retain", "8 days")),
         [("time passes", "lease"), ("the operator makes a round",)],
     ]
+    if settings.long:
+        sequels.append([("the store loses segments",), ("time passes", "lease")])
     for fault, sequel in itertools.product(faults, sequels):
         for number in range(calm.points.count(fault[-1])):
             yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
