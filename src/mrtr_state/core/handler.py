@@ -59,11 +59,20 @@ async def run_handler(leg: Leg) -> LegResult:
     if report.is_certain or report.resumable:
         result = replace(result, effect=report.effect, resumable=report.resumable)
     if result.reply and outcomes.is_failure(result.reply):
+        if leg.report is None:
+            _keep_the_ruling(leg.start)
         return _with_remarks(leg, result, report)
     # A wrapper around the handler may have made a plain result of its failure. Only a tool's has room for a remark.
     if (report.is_stuck or report.invites_retry) and leg.call.method == "tools/call":
         return _with_remarks(leg, result, report)
     return replace(result, is_stuck=True) if report.is_stuck else result
+
+
+def _keep_the_ruling(start: LegStart) -> None:
+    """The leg has failed before its flow, so the operator's word is not used up."""
+    found = start.checkpoint
+    if start.claim and found and found.ruling and not found.ruling.is_of_a_queue:
+        start.claim.note(lambda: found)
 
 
 def _with_remarks(leg: Leg, failed: LegResult, report: FlowReport) -> LegResult:
@@ -203,5 +212,6 @@ def _question(leg: Leg, reply: Json, report: FlowReport) -> LegResult:
         undos=report.undos,
         has_doubt=report.has_doubt,
         has_steps=report.has_steps,
+        asked_outside_a_flow=report.asking is None,
     )
     return LegResult(reply, report.effect, continuation.after(report.effect), rejected=report.rejected)

@@ -87,7 +87,7 @@ class FlowRunner:
         journal, so_far = archive.journal, start.continuation
         journal.crashed |= so_far.effect is Effect.STARTED and not journal.steps()
         journal.crashed |= start.is_blind
-        journal.receive(call.answers, so_far.tries)
+        journal.receive(None if so_far.asked_outside_a_flow else call.answers, so_far.tries)
         self._journal = journal
         return archive
 

@@ -51,11 +51,12 @@ async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> Leg
     """What the handler raises comes back as the result's `error`. Every refusal comes as its reply."""
     loop = asyncio.get_running_loop()
     patience, pause = loop.time() + max(tasks.ledger.wait, _RECORD_WAIT), 0.002
+    so_far = _SoFar()
     while True:
         refused: Refused | None = None
         try:
             if task := await tasks.records.load(delivery.task):  # The worker can be ahead of the record.
-                return await _Delivering(tasks, task, delivery, transport).run()
+                return await _Delivering(tasks, task, delivery, transport, so_far).run()
         except Refused as error:
             refused = error
         if refused and refused.reason == "in_progress":  # Another delivery has it, for however long.
@@ -69,16 +70,24 @@ async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> Leg
     return LegResult(outcomes.refusal(_TASK, refused), Effect.UNKNOWN)
 
 
+@dataclass
+class _SoFar:
+    """What one try of a delivery leaves for the next."""
+
+    may_have_run: bool = False
+
+
 @dataclass(frozen=True, repr=False)
 class _Delivering:
     tasks: Tasks
     task: Task
     delivery: Delivery
     transport: Transport
+    so_far: _SoFar
 
     async def run(self) -> LegResult:
         task, number = self.task, self.delivery.number
-        may_have_lost_its_record = task.seen.doubtful or number < task.state.run
+        may_have_lost_its_record = task.seen.doubtful or number < task.state.run or self.so_far.may_have_run
         if may_have_lost_its_record and (await self.tasks.runs.read(task.id, number)).seen is None:
             await self.tasks.runs.bar(task.id, number, task, task.key_record)
         if task.state.run < number:
@@ -146,10 +155,12 @@ class _Delivering:
             start = replace(start, continuation=continuation, answers=self.delivery.answers)
             if self.delivery.number > 1 and not self.delivery.answers:  # The queue has lost them, which is no bad try.
                 return await self._ask(outcomes.question(Asking.of(continuation).shown), continuation)
+        had_run, self.so_far.may_have_run = self.so_far.may_have_run, True
         result = await run_leg(request, (), start)  # The call has passed the extensions when it made the task.
         if result.continuation and result.reply and not (result.rejected and start.is_blind):
             return await self._ask(result.reply, result.continuation)
         if result.effect is Effect.NOT_REACHED:
+            self.so_far.may_have_run = had_run
             return result
         if result.error and self.delivery.will_retry:
             return replace(result, resumable=True)

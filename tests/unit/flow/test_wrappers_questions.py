@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from examples.rig.wire import accept
-from mrtr_state import Flow
+from mrtr_state import Flow, interactive
 from mrtr_state.flow.requests import one_field
 from tests.desk import CINDER, asks, says
+from tests.unit.flow.order import DIES_AFTER
 from tests.unit.flow.test_segments import ITEMS, dies_late, ships
 from tests.unit.test_appended_formats import call, restored
 
@@ -26,6 +27,10 @@ async def has_its_own_state(call):
 
 async def keeps_the_state(call):
     return asks(state=call.state)
+
+
+async def asks_alike(call):
+    return asks({"sure": one_field("Stay signed in?", "sure", {"type": "boolean"})}, call.state)
 
 
 async def gives_up(call):
@@ -110,7 +115,7 @@ async def test_none_is_sent_while_a_long_flow_resumes(order):
 
 
 def test_the_vector_is_unchanged():
-    assert sha256(TEXT).hexdigest() == "5d483fafb5ab9e138f0494768b44e61c24ae2dbcfa097cee224735f87c380224"
+    assert sha256(TEXT).hexdigest() == "936a7d9922c37a5568a5b2db0e9f9f4de138440f6c02677242111a71fecd4433"
 
 
 async def test_a_frozen_token_says_that_it_holds_a_step():
@@ -148,15 +153,54 @@ async def test_a_yes_to_one_of_the_same_name_is_no_yes_to_the_flow(order):
         await flow.confirm("sure", "Pay?")
         await flow.step("pay", order.act, "pay")
 
-    async def asks_alike(call):
-        return asks({"sure": one_field("Stay signed in?", "sure", {"type": "boolean"})}, call.state)
-
     order.use(pays)
     ours = await order.send()
     theirs = await order.send(ours.token, {"sure": accept(sure=False)}, handler=asks_alike)
     reply = await order.answer(theirs)
     assert order.effects == []
     assert reply.questions["sure"]["params"]["message"].startswith("Pay?")
+
+
+async def test_its_yes_is_not_saved_while_an_earlier_question_is_asked_again(order):
+    terms = ["Old terms?"]
+
+    async def pays(flow: Flow):
+        await flow.confirm("terms", terms[-1])
+        await flow.confirm("sure", "Pay?")
+        await flow.step("pay", order.act, "pay")
+
+    order.use(pays)
+    ours = await order.answer(await order.send())
+    theirs = await order.send(ours.token, {"sure": accept(sure=False)}, handler=asks_alike)
+    terms.append("New terms?")
+    reply = await order.answer(await order.answer(theirs))
+    assert (list(reply.questions), order.effects) == (["sure"], [])
+
+
+async def test_a_frozen_token_says_that_a_wrapper_has_asked():
+    def hold() -> None: ...
+
+    @interactive
+    async def book(flow: Flow):
+        await flow.step("hold", hold)
+        await flow.confirm("sure", "Sure?")
+
+    vectors = json.loads(TEXT)
+    guard, token = await restored("wrapper", vectors), vectors["wrapper"]["token"]
+    reply = await call(guard, lambda call: book(), token=token, answers={"sure": accept(sure=True)})
+    assert list(reply.questions) == ["sure"]
+
+
+async def test_a_ruling_for_one_run_outlasts_a_question_that_was_not_sent(order):
+    async def pays(flow: Flow):
+        return await flow.step("pay", order.act, "pay")
+
+    order.use(pays, resume=False)
+    order.goes_wrong(pay=DIES_AFTER)
+    await order.crash()
+    await order.settle("pay", b'"settled"')
+    await order.send(handler=keeps_the_state)
+    assert ((await order.send()).text, order.effects) == ("settled", ["pay"])
 
 
 async def test_a_state_that_is_no_journal_runs_no_step(order):

@@ -313,6 +313,19 @@ async def test_a_run_whose_record_vanishes_names_the_record_of_its_key(queue, de
     assert queue.key.hex() in (await queue.run(handler=loses_its_record)).text
 
 
+async def test_a_delivery_does_not_run_again_once_its_record_has_vanished(queue, desk):
+    @interactive(resume=True)
+    async def book(flow: Flow):
+        await flow.step("hold", queue.act, "hold")
+        del desk.store._rows[queue.run_key().hex()]
+        await flow.step("pay", queue.act, "pay")
+
+    await queue.call()
+    queue.stalls = False
+    reply = await queue.run(handler=lambda call: book())
+    assert (reply.reason, queue.effects) == ("outcome_unknown", ["hold"])
+
+
 async def test_a_retry_whose_key_passes_from_task_to_task_is_in_progress(queue, office, desk):
     async def while_another_task_takes_the_key(method, params):
         del desk.store._rows[queue.key.hex()]

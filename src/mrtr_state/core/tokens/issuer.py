@@ -48,6 +48,8 @@ class Continuation(msgspec.Struct, array_like=True, frozen=True):
     """The id of the approval that the flow has spent."""
     has_steps: bool = False
     """Whether `state` is a journal without which a step would run again."""
+    asked_outside_a_flow: bool = False
+    """Whether other code than an `@interactive` handler has asked its questions, so that none takes their answers."""
 
     @classmethod
     def new(cls) -> "Continuation":
