@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from .facts import Answer, Effect, Facts, Question, Reply, Request
+from .facts import Answer, Effect, Facts, Order, Question, Reply, Request
 from .settings import UNDOS, Settings
 from .world import RETAIN, TTL, WINDOW
 
@@ -220,6 +220,8 @@ class Judge:
                 yield f"reported success, and {min(missing)} never ran"
         if reply.is_task_not_found and self._task_should_be_there(request):
             yield "was told that its task is not found, within the time that it had been told"
+        if reply.reason == "key_conflict" and not self._has_used_the_key_otherwise(request):
+            yield "was told that its key has other arguments, and its user never sent any"
         if not reply.failed:
             return
         own = [each for each in effects if each.run.request is request]
@@ -233,6 +235,11 @@ class Judge:
             of_the_flow = reply.notes.get("mrtr-state/no-effect") or not _OF_THIS_REQUEST.search(reply.text)
             for effect in own + (earlier if of_the_flow else []):
                 yield f"said that nothing ran, and {effect.step} had"
+
+    def _has_used_the_key_otherwise(self, request: Request) -> bool:
+        """Two orders whose names differ only in case have one key."""
+        rival = Order(request.order.user, request.order.name.swapcase())
+        return any(each.order == rival and each.sent <= request.replied for each in self._facts.requests)
 
     def _task_should_be_there(self, request: Request) -> bool:
         tasks = [task for task in self._facts.tasks if self.flow(task.request) == self.flow(request)]
