@@ -58,9 +58,9 @@ async def run_handler(leg: Leg) -> LegResult:
     result = _result(leg, report, report.reply or leg.raised or returned)
     if report.is_certain or report.resumable:
         result = replace(result, effect=report.effect, resumable=report.resumable)
+    if leg.report is None and (result.reply is None or outcomes.is_failure(result.reply)):
+        _keep_the_ruling(leg.start)
     if result.reply and outcomes.is_failure(result.reply):
-        if leg.report is None:
-            _keep_the_ruling(leg.start)
         return _with_remarks(leg, result, report)
     # A wrapper around the handler may have made a plain result of its failure. Only a tool's has room for a remark.
     if (report.is_stuck or report.invites_retry) and leg.call.method == "tools/call":
@@ -69,9 +69,9 @@ async def run_handler(leg: Leg) -> LegResult:
 
 
 def _keep_the_ruling(start: LegStart) -> None:
-    """The leg has failed before its flow, so the operator's word is not used up."""
+    """The leg has failed before its flow, so the operator's word is not used up. Without a journal there is no flow."""
     found = start.checkpoint
-    if start.claim and found and found.ruling and not found.ruling.is_of_a_queue:
+    if start.claim and found and found.state and found.ruling and not found.ruling.is_of_a_queue:
         start.claim.note(lambda: found)
 
 

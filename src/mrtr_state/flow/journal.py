@@ -104,7 +104,7 @@ class Journal(msgspec.Struct):
         return jsontext.dumps(msgspec.to_builtins(self.fields())).decode()
 
     def receive(self, answers: Json | None, tries: int) -> None:
-        if self.pending is not None and answers:
+        if answers and self.pending in answers:
             note = self.notes[self.pending]
             note.answer, note.asks = answers[self.pending], tries + 1
             if note.was_yes not in (None, _is_yes(answers[self.pending])):

@@ -108,7 +108,8 @@ class Replayer:
         fingerprint, reason = digest(request if meaning is None else meaning)[:16].hex(), ""
         if note and note.answer is not None:
             try:
-                if note.fingerprint != fingerprint and not (note.settled or self.journal.failing):
+                has_changed = note.fingerprint != fingerprint or self._answers_another(key, note, request)
+                if has_changed and not (note.settled or self.journal.failing):
                     raise InvalidAnswer("This has changed since your last answer.")
                 if is_refusal(note.answer):
                     self.decline(key, note.answer["action"])
@@ -135,6 +136,13 @@ class Replayer:
         note.fingerprint = fingerprint
         self.journal.notes[key], self.journal.pending = note, key
         raise Pending(asking)
+
+    def _answers_another(self, key: str, note: JournalEntry, request: Json) -> bool:
+        """Whether this leg's answer is to other words. Earlier releases do not mark a question as a wrapper's."""
+        if note.answer is not (self.leg.call.answers or {}).get(key):
+            return False
+        asked = Asking.of(self.leg.start.continuation).requests[key]
+        return bool((asked.get("params") or {}).get("message") != (request.get("params") or {}).get("message"))
 
     def can_ask(self, request: Json) -> bool:
         return self.leg.request.can_ask({"": request})

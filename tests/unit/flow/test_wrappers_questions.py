@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from examples.rig.wire import accept
-from mrtr_state import Flow, interactive
+from mrtr_state import Flow, Refused, interactive
+from mrtr_state.core.tokens import Continuation
 from mrtr_state.flow.requests import one_field
 from tests.desk import CINDER, asks, says
 from tests.unit.flow.order import DIES_AFTER
@@ -207,3 +208,38 @@ async def test_a_state_that_is_no_journal_runs_no_step(order):
     theirs = await order.send(handler=has_its_own_state)
     reply = await order.send(theirs.token, CINDER)
     assert ("another kind" in reply.text, order.effects) == (True, [])
+
+
+@pytest.mark.parametrize("name", ["sure", "stay"])
+async def test_a_yes_to_one_that_an_earlier_release_sent_is_no_yes_to_the_flow(order, monkeypatch, name):
+    async def pays(flow: Flow):
+        await flow.confirm("sure", "Pay?")
+        await flow.step("pay", order.act, "pay")
+
+    async def asks_to_stay(call):
+        return asks({name: one_field("Stay signed in?", name, {"type": "boolean"})}, call.state)
+
+    def unmarked(*fields, asked_outside_a_flow, **more):
+        return Continuation(*fields, **more)
+
+    monkeypatch.setattr("mrtr_state.core.handler.Continuation", unmarked)
+    order.use(pays)
+    theirs = await order.send((await order.send()).token, {"sure": accept(sure=False)}, handler=asks_to_stay)
+    reply = await order.send(theirs.token, {name: accept(**{name: True})})
+    assert (list(reply.questions), order.effects) == (["sure"], [])
+
+
+@pytest.mark.parametrize("reason", ["forbidden", "rate_limited", "store_unavailable"])
+async def test_a_ruling_for_one_run_outlasts_a_wrappers_refusal(order, reason):
+    async def pays(flow: Flow):
+        return await flow.step("pay", order.act, "pay")
+
+    async def refuses(call):
+        raise Refused(reason)
+
+    order.use(pays, resume=False)
+    order.goes_wrong(pay=DIES_AFTER)
+    await order.crash()
+    await order.settle("pay", b'"settled"')
+    await order.send(handler=refuses)
+    assert ((await order.send()).text, order.effects) == ("settled", ["pay"])

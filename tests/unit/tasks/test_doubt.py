@@ -366,3 +366,19 @@ async def test_a_run_in_doubt_stays_listed_if_its_keys_record_is_lost(queue, des
     await queue.run()
     run = await operator.show(queue.records, queue.tasks.records.run_key("T1", 1), queue.tasks.ledger.now())
     assert (run["stuck"], run["steps"]) == (True, {"hold": "finished", "pay": "in doubt"})
+
+
+async def test_a_ruling_gives_a_plain_task_one_more_run_however_often_it_is_delivered(queue):
+    async def acts_and_fails(call):
+        queue.effects.append("mail")
+        await asyncio.sleep(5 * (len(queue.effects) == 2))
+        raise RuntimeError
+
+    second_attempt = {"handler": acts_and_fails, "attempt": 2, "will_retry": True}
+    await queue.call()
+    await queue.run(handler=acts_and_fails, will_retry=True)
+    await queue.crash(**second_attempt)
+    await operator.settle(queue.records, queue.run_key(), "mail", None, queue.tasks.ledger.now(), rerun_handler=True)
+    for _ in range(3):
+        await queue.run(**second_attempt)
+    assert queue.effects == ["mail"] * 3
