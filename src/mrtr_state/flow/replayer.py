@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
 from ..core.callbacks import awaited
-from ..core.protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused
+from ..core.protocol import Declined, DeclineReason, InvalidAnswer, Json, Refused, jsontext
 from ..core.questions import Asking
 from ..core.request import Leg
 from ..core.tokens import digest
@@ -142,7 +142,8 @@ class Replayer:
         if note.answer is not (self.leg.call.answers or {}).get(key):
             return False
         asked = Asking.of(self.leg.start.continuation).requests[key]
-        return bool((asked.get("params") or {}).get("message") != (request.get("params") or {}).get("message"))
+        ours = jsontext.loads(jsontext.dumps(request))  # as it would have come back
+        return bool((asked.get("params") or {}).get("message") != (ours.get("params") or {}).get("message"))
 
     def can_ask(self, request: Json) -> bool:
         return self.leg.request.can_ask({"": request})

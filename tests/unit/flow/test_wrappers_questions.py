@@ -243,3 +243,13 @@ async def test_a_ruling_for_one_run_outlasts_a_wrappers_refusal(order, reason):
     await order.settle("pay", b'"settled"')
     await order.send(handler=refuses)
     assert ((await order.send()).text, order.effects) == ("settled", ["pay"])
+
+
+async def test_a_message_that_json_rewrites_is_still_the_flows_own(order):
+    async def pays(flow: Flow):
+        await flow.confirm("sure", "Send \ud83d" + "\ude00?")  # JSON joins the two halves.
+        await flow.step("pay", order.act, "pay")
+
+    order.use(pays)
+    await order.answer(await order.send())
+    assert order.effects == ["pay"]
