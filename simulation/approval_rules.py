@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from .approver import EXPIRES
-from .facts import Decision, Effect, Facts
+from .facts import Decision, Effect, Facts, Request
 from .judge import SLACK, Broken, Judge
 from .settings import Settings
 
@@ -41,12 +41,21 @@ class ApprovalRules:
     def _yeses_for(self, effect: Effect) -> set[str]:
         """The ids of those that its flow could have spent."""
         flow = self._judge.flow(effect.run.request)
-        runs = [run.at for run in self._facts.runs if self._judge.flow(run.request) == flow and run.at <= effect.at]
+        spans = [(run.at, run.at) for run in self._facts.runs if self._judge.flow(run.request) == flow]
+        spans += [(each.sent, min(each.replied, each.sent + SLACK)) for each in self._cut_off(flow)]
         return {
             yes.id
             for yes in self._yeses_not_withdrawn()
-            if yes.order == effect.run.request.order and any(yes.at <= at <= yes.at + EXPIRES + SLACK for at in runs)
+            if yes.order == effect.run.request.order
+            and any(yes.at <= end and start <= min(yes.at + EXPIRES + SLACK, effect.at) for start, end in spans)
         }
+
+    def _cut_off(self, flow: object) -> list[Request]:
+        """Such a request may have spent a yes, though no handler ran. Its flow keeps that for a takeover."""
+        if not (self._settings.rerun or self._settings.resume):
+            return []
+        requests = [each for each in self._facts.requests if self._judge.flow(each) == flow]
+        return [each for each in requests if each.reply is None or each.reply.outcome == "outcome_unknown"]
 
     def _yeses_not_withdrawn(self) -> list[Decision]:
         """A no is taken only while the yes is unspent, so no flow can have had a yes that a no came after."""

@@ -10,6 +10,8 @@ from .facts import Effect, Run, Trace, Try
 if TYPE_CHECKING:
     from .world import World
 
+_MOMENT = 1e-5  # seconds between two steps, so that the judge can tell their order by the clock
+
 
 class Providers:
     """As one run of a handler sees them. That of an `@interactive` handler has a `trace`."""
@@ -21,6 +23,7 @@ class Providers:
         async def act() -> None:
             self._note(attempt, downstream_key)
 
+        await asyncio.sleep(_MOMENT)
         attempt = self._begin(step)
         await asyncio.sleep(self._world.duration / 2)
         fault = self._fault(attempt)

@@ -74,6 +74,44 @@ FOUND = {
         Settings(handler="interactive", before="step", after="transact", resume=True, undo="step", refused="pay"),
         (GO_ON, ("fault", "dies after", "write", 1), GO_ON),
     ),
+    "a takeover's second question does not say that nothing ran": History(
+        Settings(
+            duration="slow",
+            confirm=True,
+            approve="after the wait",
+            window=True,
+            relay=True,
+            rerun=True,
+            client="no elicitation",
+            habit="starts again",
+        ),
+        (
+            GO_ON,
+            ("fault", "request lost", "write", 2),
+            GO_ON,
+            GO_ON,
+            GO_ON,
+            ("cancels", "ann"),
+            ("fault", "pauses before", "write", 0),
+            GO_ON,
+        ),
+    ),
+    "a flow keeps its approval for a takeover that comes late": History(
+        Settings("asgi", key=True, approve="during the wait", rerun=True),
+        (("fault", "request lost", "server", 1), GO_ON, ("time passes", "60 hours"), AGAIN),
+    ),
+    "undos that take no time are in order": History(
+        Settings(
+            "fastmcp",
+            "interactive",
+            before="ensure",
+            client="older",
+            undo="step",
+            once_paid="on_failure",
+            refused="mail",
+        ),
+        (("fault", "raises", "effect", 3), GO_ON),
+    ),
     "a yes that follows a no stands": History(
         Settings(approve="after the wait"), (GO_ON, ("is approved", "ann"), ("is denied", "ann"))
     ),

@@ -149,7 +149,7 @@ class _Gating:
     async def _ask(self, question: Question) -> LegResult | None:
         """`None` for a yes that came at once."""
         request = self._request
-        if self._start.dead:
+        if self._start.continuation.effect is Effect.STARTED:  # This leg is a takeover, or follows one's question.
             question = replace(question, text=f"{CUT_OFF} {question.text}")
         if len(jsontext.dumps(question.requests)) > limits.REPLY_BYTES:
             raise Refused("too_large", "The question before a call may take 1 MiB.")
