@@ -47,6 +47,7 @@ class ApprovalRules:
             yes.id
             for yes in self._yeses_not_withdrawn()
             if yes.order == effect.run.request.order
+            and yes.at <= effect.at
             and any(yes.at <= end and start <= min(yes.at + EXPIRES + SLACK, effect.at) for start, end in spans)
         }
 

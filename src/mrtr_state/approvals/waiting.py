@@ -53,6 +53,14 @@ class Wait:
 
     async def for_a_yes(self, need: Need, last_spent: bytes) -> LegResult | None:
         """`None` once there is one. Otherwise the reply. `last_spent` is the approval that its leg found spent."""
+        try:
+            return await self._wait(need, last_spent)
+        except Refused as refused:
+            if need.may_have_begun:
+                raise wording.after_earlier_parts(refused) from None
+            raise
+
+    async def _wait(self, need: Need, last_spent: bytes) -> LegResult | None:
         requests = self._page.decisions.requests
         found = await self._ask(need, last_spent)
         with self._waiters.joined(need.slot, self), self._request.transport.watching_for_hang_up():

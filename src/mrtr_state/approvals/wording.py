@@ -18,6 +18,10 @@ def awaiting(may_have_begun: bool, earlier: str, directions: str) -> str:
     return " ".join(filter(None, (start, earlier, directions)))
 
 
+def after_earlier_parts(refused: Refused) -> Refused:
+    return Refused(refused.reason, f"{refused.detail} {_EARLIER_PARTS}".lstrip())
+
+
 async def denied(requests: ApprovalRequests, approval: Approval, may_have_begun: bool) -> str:
     """A caller who timed out never heard of the earlier run, and would take the no for the fate of that one."""
     run = await _earlier_run(requests, approval)

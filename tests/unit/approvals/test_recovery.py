@@ -133,3 +133,15 @@ async def test_a_retry_gets_its_task_without_a_yes(desk, team):
     await team.decide()
     handles = [(await office.call(idempotency_key="k")).result["taskId"] for _ in range(2)]
     assert (handles, office.made) == (["T"] * 2, 1)
+
+
+async def test_a_takeover_past_the_limit_of_requests_says_that_a_part_may_have_run(desk, team):
+    slow = KEYED | {"seconds": 5}
+    team.configure(policy=Policy(approve=True, rerun_after_crash=True))
+    await team.approved(**slow)
+    await desk.crash(**slow)
+    await asyncio.sleep(31)
+    for number in range(20):
+        await desk.leg(other=number)
+    reply = await desk.leg(**slow)
+    assert (reply.reason, "may have taken effect" in reply.text, len(desk.effects)) == ("rate_limited", True, 1)

@@ -2,9 +2,14 @@
 
 import asyncio
 
-from mrtr_state import Flow, Policy, interactive
+import pytest
+
+from examples.rig.wire import Reply
+from mrtr_state import Call, Flow, Policy, interactive
+from mrtr_state.core.transport import FunctionTransport
+from mrtr_state.guard import endpoints_of
 from tests.desk import CINDER, says
-from tests.unit.gate.calls import NO
+from tests.unit.gate.calls import NO, YES
 
 
 async def test_a_leg_that_is_taken_over_from_a_checkpoint_finishes_despite_the_window(desk, play):
@@ -39,3 +44,22 @@ async def test_a_no_to_a_repeat_stands_on_a_worker_without_a_window(desk):
     token = await desk.token(rounds=0)
     reply = await desk.leg(token, NO, on=desk.worker(policy=Policy()), rounds=0)
     assert (reply.reason, len(desk.effects)) == ("repeated", 1)
+
+
+@pytest.mark.parametrize("store_is_back", [True, False])
+async def test_a_no_does_not_say_that_nothing_ran_once_a_successor_has(desk, store_is_back):
+    keyed = {"idempotency_key": "k", "rounds": 0}
+
+    async def declines_after_a_takeover(request):
+        desk.a.link.down = True
+        await asyncio.sleep(40)
+        await desk.leg(await desk.token(on=desk.b, **keyed), YES, on=desk.b, **keyed)
+        desk.a.link.down = not store_is_back
+        return {"action": "decline"}
+
+    desk.configure(policy=Policy(confirm=True, rerun_after_crash=True))
+    transport = FunctionTransport(desk.handler)
+    transport.send = declines_after_a_takeover
+    call = Call("tools/call", "book", keyed, principal="alice", protocol_version="2025-11-25")
+    reply = Reply(await endpoints_of(desk.a).for_functions.serve(call, transport))
+    assert (reply.reason, len(desk.effects)) == ("in_progress", 1)
