@@ -54,8 +54,7 @@ fuzz: .venv/fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 mutate: .venv/mutate
-	$(BIN)/mutmut run $(ARGS)
-	$(BIN)/mutmut results
+	$(BIN)/python -m mutation $(ARGS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
