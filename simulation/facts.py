@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 Json = dict[str, Any]
 
 
+def unbroken(text: str) -> str:
+    """The gate breaks a question's long lines, and may do so within a phrase that the judge looks for."""
+    return text.replace("\n    ", "")
+
+
 class Order(NamedTuple):
     """What a user wants done. All calls for it have the same arguments, and the same key if there is one."""
 
@@ -53,7 +58,7 @@ class Reply(Json):
         """Its own words, without an earlier reply that it may quote."""
         if "error" in self:
             return self["error"]["message"]
-        return next((part["text"] for part in self["result"].get("content", ())), "")
+        return next((unbroken(part["text"]) for part in self["result"].get("content", ())), "")
 
     @property
     def failed(self) -> bool:
@@ -96,7 +101,7 @@ class Question:
 
     @property
     def is_about_a_repeat(self) -> bool:
-        return "The same call" in self.text
+        return "The same call" in unbroken(self.text)
 
 
 @dataclass(eq=False)

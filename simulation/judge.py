@@ -69,8 +69,11 @@ class Judge:
                 yield first, second
 
     def _excused_as_rerun(self, first: Effect, second: Effect) -> bool:
-        """`rerun_after_crash` repeats what is in doubt after a crash, but no step that another has followed."""
-        if not (self._settings.rerun and any(at <= second.at for at in self._facts.troubles)):
+        """`rerun_after_crash` repeats what is in doubt, but no step that another has followed."""
+        request = first.run.request
+        may_have_crashed = any(at <= second.at for at in self._facts.troubles)
+        was_called_unknown = request.replied <= second.at and request.reply.outcome == "outcome_unknown"
+        if not (self._settings.rerun and (may_have_crashed or was_called_unknown)):
             return False
         if self._settings.handler != "interactive":
             return True

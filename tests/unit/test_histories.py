@@ -115,6 +115,14 @@ FOUND = {
     "a yes that follows a no stands": History(
         Settings(approve="after the wait"), (GO_ON, ("is approved", "ann"), ("is denied", "ann"))
     ),
+    "a leg that is in doubt without a crash is rerun too": History(
+        Settings("wrap", "asks twice", rerun=True, client="no elicitation"),
+        (("does not wait", "ann"), GO_ON, ("changes client", "ann", "no elicitation"), GO_ON, ("resends", "ann")),
+    ),
+    "a warning of a repeat counts though its line is broken": History(
+        Settings(confirm=True, window=True, rerun=True),
+        (GO_ON, ("fault", "dies before", "write", 1), GO_ON, AGAIN, GO_ON, ("answers an old question", "ann")),
+    ),
 }
 
 
