@@ -143,8 +143,16 @@ class FailureRules:
         if "returned" in trace.endings:
             return False
         replies = [each for each in self._facts.requests if each.reply and trace.began <= each.sent <= at]
-        gave_up = [each for each in replies if each.reply.outcome == "invalid_answer"]
+        gave_up = [
+            each for each in replies if each.reply.outcome == "invalid_answer" and not self._is_at_the_gate(each)
+        ]
         return trace.endings[-1] == "raised" or any(self._traces_of(each)[-1:] == [trace] for each in gave_up)
+
+    def _is_at_the_gate(self, request: Request) -> bool:
+        """Such a flow has no trace yet, though a forgotten one with its key may have."""
+        asked = [each for each in self._facts.questions if self._flow(each.shown_in) == self._flow(request)]
+        fields = [each.field for each in asked if each.at <= request.replied]
+        return fields[-1:] == ["confirm"]
 
     def _excused_as_without_a_record(self, trace: Trace, at: float) -> bool:
         """A first leg without a key never has one. A stuck record is kept for 30 days, if the store keeps it."""

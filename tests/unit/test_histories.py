@@ -123,6 +123,21 @@ FOUND = {
         Settings(confirm=True, window=True, rerun=True),
         (GO_ON, ("fault", "dies before", "write", 1), GO_ON, AGAIN, GO_ON, ("answers an old question", "ann")),
     ),
+    "a flow that gives up at the gate is not the forgotten one before it": History(
+        Settings(
+            handler="interactive", before="transact", key=True, confirm="destructive", habit="says no", undo="ensure"
+        ),
+        (
+            GO_ON,
+            GO_ON,
+            ("time passes", "retain"),
+            GO_ON,
+            GO_ON,
+            ("answers wrongly", "ann", 3),
+            ("fault", "request lost", "write", 0),
+            ("resends", "ann"),
+        ),
+    ),
 }
 
 
