@@ -130,6 +130,8 @@ def _is_caught(name: str, jobs: int) -> bool:
             if "FAILED" in output.stdout:
                 print(f"{name}: {output.stdout.partition('FAILED')[2].splitlines()[1]}", flush=True)
                 return True
+            if output.returncode:
+                sys.exit(f"{name}: the simulation crashed.\n{output.stderr}")
     print(f"{name}: MISSED", flush=True)
     return False
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from mrtr_state import Refused
+
 from .approval_rules import ApprovalRules
 from .client import Client, record_named_in
 from .facts import Facts, Reply
@@ -72,6 +74,8 @@ async def play_here(history: History, queue_url: str = "") -> Verdict:
         _check_nothing_noticed(stage, history)
     except Broken as found:
         broken = found
+    except Refused as refused:  # A client gets a reply instead, so this is the approver, whose store never fails.
+        broken = Broken("No dead end", f"The page takes no decision: {refused.reason}.")
     finally:
         story = list(world.facts.story)
         await world.close()
