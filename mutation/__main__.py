@@ -17,7 +17,7 @@ PACKAGES = ("core", "gate", "approvals")
 TESTS = [
     "tests/unit",
     "--ignore=tests/unit/stores",  # Some cramp every SQLite file, that of the coverage too.
-    *(f"tests/integration/approvals/page/test_{name}.py" for name in ("http", "opening", "quoting")),
+    *(f"tests/integration/approvals/page/test_{name}.py" for name in ("http", "loopback", "opening", "quoting")),
 ]
 """Those that run the library in their own process, where the mutants are."""
 RESULTS = Path("mutants")

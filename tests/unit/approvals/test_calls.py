@@ -1,6 +1,7 @@
 """What a call sees, and what one yes is good for."""
 
 import asyncio
+from datetime import UTC
 
 import pytest
 
@@ -411,3 +412,47 @@ async def test_a_request_that_is_no_longer_open_makes_room(desk, team, ends):
 async def test_a_page_has_a_limit_too(desk, monkeypatch):
     monkeypatch.setattr("mrtr_state.approvals.index.OF_A_PAGE", 2)
     assert [(await desk.leg(call={"principal": name})).reason for name in "abc"] == [WAITING, WAITING, "rate_limited"]
+
+
+async def test_a_notice_says_when_its_request_expires(desk, clock, team):
+    team.configure({"expires": 120})
+    await desk.leg()
+    assert (round(team.notices[0].expires.timestamp() - clock.wall()), team.notices[0].expires.tzinfo) == (120, UTC)
+
+
+async def test_the_earlier_run_is_dated_by_its_start(desk, team):
+    await team.approved(**ONCE)
+    await asyncio.sleep(600)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(30)
+    assert "ran 30 seconds ago" in (await desk.leg(**ONCE)).text
+
+
+async def test_a_run_is_told_of_for_a_day(desk, team):
+    await team.approved(**ONCE)
+    await desk.leg(**ONCE)
+    await desk.leg(**ONCE)
+    await asyncio.sleep(23 * 3600)
+    assert "ran 23 hours ago" in (await desk.leg(**ONCE)).text
+
+
+async def test_a_long_principal_reaches_the_approver_whole(desk, team):
+    await desk.leg(call={"principal": (principal := "a" * 300)})
+    assert team.notices[0].call.principal == principal
+
+
+async def test_a_task_of_the_older_protocol_is_not_said_to_have_run(desk, team):
+    async def handler(call):
+        return {"result": {"task": {"taskId": "T", "status": "working"}}}
+
+    id = await team.approved(**ONCE)
+    await desk.leg(**ONCE, handler=handler)
+    assert await team.state(id) == "running"
+
+
+async def test_a_call_that_ends_in_an_error_is_shown_as_failed(desk, team):
+    async def handler(call):
+        return {"error": {"code": 1, "message": "It broke."}}
+
+    id = await team.approved(**ONCE)
+    assert ((await desk.leg(**ONCE, handler=handler)).text, await team.state(id)) == ("It broke.", "failed")

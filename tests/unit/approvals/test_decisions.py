@@ -158,6 +158,19 @@ class TestAudit:
             ("ending", flow, None, None, "completed"),
         ]
 
+    async def test_the_trail_says_what_was_approved(self, desk, team, events):
+        team.configure(policy=Policy(approve=lambda call: "Book it?"))
+        await team.approved(**ONCE)
+        await desk.leg(**ONCE)
+        request, decision, approval, _ = events
+        assert (request.text, approval.text) == ("Book it?", "Book it?")
+        assert (request.call.arguments, decision.call.arguments) == (ONCE, ONCE)
+
+    async def test_identical_calls_are_heard_as_one_request(self, desk, events):
+        for _ in range(3):
+            await desk.leg()
+        assert [each.kind for each in events] == ["request"]
+
     async def test_a_no_is_heard_with_its_reason(self, desk, team, events):
         await desk.leg()
         await team.decide(False, reason="No.")

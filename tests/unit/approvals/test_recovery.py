@@ -145,3 +145,9 @@ async def test_a_takeover_past_the_limit_of_requests_says_that_a_part_may_have_r
         await desk.leg(other=number)
     reply = await desk.leg(**slow)
     assert (reply.reason, "may have taken effect" in reply.text, len(desk.effects)) == ("rate_limited", True, 1)
+
+
+async def test_identical_takeovers_share_one_request(team, unmarked):
+    for _ in range(2):
+        await unmarked.retry()
+    assert len(team.notices) == 1

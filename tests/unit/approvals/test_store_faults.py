@@ -9,7 +9,7 @@ from mrtr_state import Policy, Refused
 from mrtr_state.approvals.entries import id_of
 from mrtr_state.core.protocol import NotRun
 from mrtr_state.stores import Entry, StoreError
-from tests.desk import OTHER_KEY
+from tests.desk import CINDER, OTHER_KEY, says
 from tests.unit.approvals.team import KEYED, ONCE, URL, WAITING, at_write, started
 
 keyed_or_not = pytest.mark.parametrize("call", [ONCE, KEYED], ids=["plain", "keyed"])
@@ -232,3 +232,31 @@ async def test_a_notice_is_recorded_though_a_decision_comes_between(desk, team):
     await desk.leg()
     (found,) = [found async for found in team.decisions.recent("meg")]
     assert (found.approval.state, found.approval.notify_at) == ("approved", None)
+
+
+async def test_a_later_leg_that_was_not_reached_gives_its_yes_back(desk, team):
+    async def out_of_reach(call):
+        raise NotRun
+
+    token = await desk.token(on=desk.worker(policy=Policy()))
+    await team.approved(token, CINDER)
+    with pytest.raises(NotRun):
+        await desk.leg(token, CINDER, handler=out_of_reach)
+    assert (await desk.leg(token, CINDER)).text == "effect 0"
+
+
+async def test_a_request_that_a_rollback_voided_takes_no_other_off_the_page(desk, team):
+    await desk.leg(n=1)
+    desk.restore(desk.snapshot())
+    await desk.leg(n=2)
+    await desk.leg(n=1)
+    assert [request.call.arguments for request in await team.pending()] == [{"n": 2}, {"n": 1}]
+
+
+async def test_a_reply_does_not_wait_for_the_page_to_hear_how_its_call_ended(desk, team):
+    async def handler(call):
+        desk.a.link.faults[:] = ["hang"]
+        return says("Done.")
+
+    await team.approved(**ONCE)
+    assert (await asyncio.wait_for(desk.leg(**ONCE, handler=handler), 3)).text == "Done."

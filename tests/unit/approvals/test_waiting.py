@@ -166,3 +166,10 @@ async def test_a_slow_notice_does_not_hold_up_an_approved_call(desk, team):
 async def test_a_notice_is_optional(desk, team):
     team.configure({"notify": None})
     assert ((await desk.leg()).reason, len(await team.pending())) == (WAITING, 1)
+
+
+async def test_a_call_that_waits_alone_gives_way_to_nobody(desk, clock, team):
+    waiting = await started(desk.leg(**ONCE))
+    await team.decide()
+    clicked = clock()
+    assert ((await waiting).text, clock() - clicked < 0.4) == ("effect 0", True)

@@ -187,3 +187,17 @@ async def test_an_open_question_is_not_sent_to_a_client_that_cannot_take_it(desk
     assert (await desk.leg(call=OLD, **K)).reason == "in_progress"
     assert (await desk.leg(call={"capabilities": {}}, **K))["error"]["code"] == -32021
     assert (await desk.leg(token, CINDER, **K)).text == "effect 0"
+
+
+@pytest.mark.parametrize("keys", [(1, 2), (10**40, 10**40 + 1)])
+async def test_two_numbers_are_two_keys(desk, keys):
+    assert [(await desk.leg(rounds=0, idempotency_key=key)).text for key in keys] == ["effect 0", "effect 1"]
+
+
+async def test_space_around_another_argument_makes_another_call(desk):
+    await desk.leg(rounds=0, idempotency_key="k", password="open")
+    assert (await desk.leg(rounds=0, idempotency_key="k", password="open ")).reason == "key_conflict"
+
+
+async def test_a_placeholder_does_not_make_two_calls_one(desk):
+    assert [(await desk.leg(rounds=0, idempotency_key="null")).text for _ in range(2)] == ["effect 0", "effect 1"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+from dataclasses import dataclass
 
 import pytest
 
@@ -96,3 +97,26 @@ async def test_once_needs_a_key():
 async def test_once_needs_arguments_with_a_json_form():
     with pytest.raises(TypeError, match="not JSON"):
         await Guard().once("k", print, arguments=[object()])
+
+
+@dataclass
+class Basket:
+    items: object
+
+
+async def test_the_order_of_a_list_makes_other_arguments(desk, action):
+    await desk.a.once("k", action, arguments=Basket([1, 2]))
+    assert await reason_of(desk.a.once("k", action, arguments=Basket([2, 1]))) == "key_conflict"
+
+
+async def test_the_order_of_a_set_does_not(desk, action):
+    for items in ({0, 8, "a"}, {"a", 8, 0}):
+        await desk.a.once("k", action, arguments=Basket(items))
+    assert desk.effects == [1]
+
+
+@pytest.mark.parametrize("wrap", [lambda value: [value], lambda value: {"in": value}])
+async def test_arguments_that_contain_themselves_are_too_large(desk, action, wrap):
+    basket = Basket(None)
+    basket.items = wrap(basket)
+    assert await reason_of(desk.a.once("k", action, arguments=basket)) == "too_large"

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mrtr_state import NoEffect, Policy
+from mrtr_state import Call, NoEffect, Policy
 from mrtr_state.core.transport import Transport
 from tests.desk import CINDER, nested, says
 from tests.unit.gate.calls import MUTE, NO, YES, code_of, message
@@ -219,3 +219,86 @@ async def test_a_tool_that_cannot_be_looked_up_keeps_an_argument_that_may_be_its
 async def test_without_a_gate_a_failed_lookup_fails_a_keyed_call(desk, failing_lookup):
     with pytest.raises(ZeroDivisionError):
         await desk.leg(idempotency_key="k", on=desk.worker(policy=Policy()))
+
+
+async def test_a_key_that_has_been_forgotten_is_no_repeat(desk):
+    desk.configure(policy=Policy(repeat_window=600, retain=60))
+    await desk.leg(rounds=0, idempotency_key="k")
+    await asyncio.sleep(61)
+    assert (await desk.leg(rounds=0, idempotency_key="k")).text == "effect 1"
+
+
+@pytest.mark.parametrize("call", [{"headers": {"host": "desk"}}, {"principal": None}])
+async def test_a_caller_who_cannot_be_just_anyone_gets_the_earlier_reply(desk, call):
+    assert (await repeat_of("Yours.", desk, MUTE | call)).result["content"][-1]["text"] == "Yours."
+
+
+async def test_an_anonymous_http_caller_gets_no_reply_that_was_kept_for_a_local_one(desk):
+    await desk.leg(rounds=0, call={"principal": None})
+    again = await desk.leg(rounds=0, call=MUTE | {"principal": None, "headers": {"host": "desk"}})
+    assert (again.reason, "effect 0" in str(again)) == ("needs_confirmation", False)
+
+
+async def test_a_confirmation_waits_for_the_same_call_to_end(desk):
+    desk.configure(policy=Policy(repeat_window=60, confirm=True))
+    running = asyncio.create_task(desk.leg(await desk.token(rounds=0, seconds=5), YES, rounds=0, seconds=5))
+    await asyncio.sleep(1)
+    assert "already ran" in message(await desk.leg(rounds=0, seconds=5))
+    await running
+
+
+async def test_a_yes_is_asked_again_however_long_ago_the_same_call_ran_meanwhile(desk):
+    desk.configure(policy=Policy(repeat_window=60, confirm=True))
+    first, second = await desk.token(rounds=0), await desk.token(rounds=0)
+    await desk.leg(first, YES, rounds=0)
+    await asyncio.sleep(100)
+    assert ("already ran" in message(await desk.leg(second, YES, rounds=0)), len(desk.effects)) == (True, 1)
+
+
+async def test_a_window_never_lets_a_model_relay_a_confirmation(desk):
+    desk.configure(policy=Policy(repeat_window=60, confirm=True))
+    assert ((await desk.leg(rounds=0, call=MUTE)).reason, desk.calls) == ("declined", [])
+
+
+async def test_a_no_to_a_repeat_says_when_the_call_ran(desk):
+    asked = await repeat_after(12, desk)
+    assert "already ran 12 seconds ago" in (await desk.leg(asked.token, NO, rounds=0)).text
+
+
+async def test_a_no_to_a_repeat_does_not_wait_for_the_same_call(desk):
+    await desk.leg(rounds=0, seconds=100)
+    first, second = await desk.token(rounds=0, seconds=100), await desk.token(rounds=0, seconds=100)
+    running = asyncio.create_task(desk.leg(first, YES, rounds=0, seconds=100))
+    await asyncio.sleep(1)
+    assert (await asyncio.wait_for(desk.leg(second, NO, rounds=0, seconds=100), 1)).reason == "repeated"
+    await running
+
+
+async def test_a_window_that_may_be_rolled_back_lets_a_yes_pass(desk):
+    await desk.leg(rounds=0)
+    desk.restore(desk.snapshot())
+    assert (await desk.leg(await desk.token(rounds=0), YES, rounds=0)).text == "effect 1"
+
+
+async def test_a_hand_written_leg_that_takes_an_answer_and_asks_again_counts(desk):
+    await desk.leg(await desk.token(rounds=2), CINDER, rounds=2)
+    assert list((await desk.leg(rounds=2)).questions) == ["confirm"]
+
+
+async def test_a_spent_code_says_that_its_call_ran(desk):
+    await desk.leg(rounds=0, call=MUTE)
+    code = code_of(await desk.leg(rounds=0, call=MUTE))
+    await desk.leg(rounds=0, call=MUTE, confirmation_code=code)
+    assert "this code ran." in (await desk.leg(rounds=0, call=MUTE, confirmation_code=code)).text
+
+
+@pytest.mark.parametrize("own", [{}, {"confirmation_code": {"type": "integer"}}])
+async def test_the_listing_keeps_a_tools_own_arguments(desk, own):
+    schema = {"type": "object", "properties": {"room": {"type": "string"}} | own, "required": ["room"]}
+
+    async def handler(call):
+        return {"result": {"tools": [{"name": "book", "inputSchema": schema}]}}
+
+    (tool,) = (await desk.a.handle(Call("tools/list", "", {}), handler))["result"]["tools"]
+    listed = tool["inputSchema"]
+    assert (listed["properties"] | schema["properties"], listed["required"]) == (listed["properties"], ["room"])

@@ -63,3 +63,41 @@ async def test_a_no_does_not_say_that_nothing_ran_once_a_successor_has(desk, sto
     call = Call("tools/call", "book", keyed, principal="alice", protocol_version="2025-11-25")
     reply = Reply(await endpoints_of(desk.a).for_functions.serve(call, transport))
     assert (reply.reason, len(desk.effects)) == ("in_progress", 1)
+
+
+async def crash_at_the_window(desk, backend, token):
+    """The leg has its claim. An opaque token takes one more trip to get there."""
+    worker = desk.worker()
+    worker.link.faults[:] = [None] * (2 if backend == "opaque" else 1) + ["hang"]
+    await desk.crash(token, CINDER, on=worker)
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+async def test_a_rerun_gives_way_to_the_same_call_of_another_flow(desk, backend, earlier_calls):
+    desk.configure(policy=Policy(repeat_window=60, rerun_after_crash=True))
+    for _ in range(earlier_calls):
+        await desk.leg(await desk.token(), CINDER)
+        await asyncio.sleep(61)
+    token, other = await desk.token(), await desk.token()
+    await crash_at_the_window(desk, backend, token)
+    await desk.leg(other, CINDER)
+    await asyncio.sleep(31)
+    assert ((await desk.leg(token, CINDER)).reason, len(desk.effects)) == ("repeated", earlier_calls + 1)
+
+
+async def test_a_rerun_follows_the_call_that_its_yes_knew_of(desk, backend):
+    desk.configure(policy=Policy(repeat_window=600, rerun_after_crash=True))
+    await desk.leg(await desk.token(), CINDER)
+    token = (await desk.leg(await desk.token(), YES)).token
+    await crash_at_the_window(desk, backend, token)
+    await asyncio.sleep(31)
+    assert (await desk.leg(token, CINDER)).text == "effect 1"
+
+
+async def test_a_no_to_a_takeover_says_that_a_part_may_have_run(desk):
+    keyed = {"idempotency_key": "k", "rounds": 0, "seconds": 5}
+    await desk.crash(on=desk.worker(policy=Policy(rerun_after_crash=True)), **keyed)
+    await asyncio.sleep(31)
+    gated = desk.worker(policy=Policy(rerun_after_crash=True, confirm=True))
+    refused = await desk.leg(await desk.token(on=gated, **keyed), NO, on=gated, **keyed)
+    assert (refused.reason, "may have taken effect" in refused.text) == ("declined", True)

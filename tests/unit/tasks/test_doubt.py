@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from examples.rig.wire import Reply
-from mrtr_state import Call, Flow, Refused, interactive
+from mrtr_state import Call, Flow, Policy, Refused, interactive
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.protocol.errors import NotRun
 from mrtr_state.tasks.worker import Delivery, deliver
@@ -382,3 +382,26 @@ async def test_a_ruling_gives_a_plain_task_one_more_run_however_often_it_is_deli
     for _ in range(3):
         await queue.run(**second_attempt)
     assert queue.effects == ["mail"] * 3
+
+
+async def test_a_worker_that_dies_once_it_has_recorded_its_task_leaves_that_task_to_the_retry(office, desk):
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    worker = desk.worker()
+    worker.link.faults[:] = [None, None, None, "hang"]  # The claim, the handle and the task are written.
+    call = asyncio.create_task(desk.on(worker, office.call(on=worker, idempotency_key="k")))
+    await asyncio.sleep(1)
+    await desk.clock.kill(worker)
+    call.cancel()
+    await asyncio.sleep(31)
+    assert ((await office.call(idempotency_key="k")).result.get("taskId"), office.made) == ("T", 1)
+
+
+async def test_a_run_is_remembered_for_as_long_as_its_task_is_polled(office):
+    queue = Queue(office)
+    queue.stalls = False
+    await queue.call()
+    await queue.run()
+    for _ in range(30):
+        await asyncio.sleep(8 * 3600)
+        await queue.poll()
+    assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])

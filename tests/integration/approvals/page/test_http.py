@@ -9,7 +9,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from mrtr_state.approvals.page import listing
+from mrtr_state.approvals.page import checks, listing
 from mrtr_state.approvals.page.app import make_app
 from tests.integration.approvals.page.office import Office
 
@@ -313,3 +313,50 @@ async def test_a_poll_is_held_until_a_call_ends(office, monkeypatch):
     await looked.wait()
     await change(office, id, state="ran")
     assert (await poll)["versions"][id].startswith("ran")
+
+
+async def test_a_form_token_serves_no_other_page_with_the_same_secret(office):
+    id = await office.ask()
+    async with Office() as other:
+        token = checks.form_token(other.page, "manager", id, shows_a_denial=False)
+    assert ((await office.post(id, token=token)).status, await office.state_of(id)) == (403, "pending")
+
+
+async def test_a_click_that_meets_a_failed_store_is_not_said_to_have_failed(office):
+    token = await office.token(id := await office.ask())
+    office.store.is_down = True
+    assert "may not have counted" in (await office.post(id, token=token)).body
+
+
+async def test_a_first_request_comes_with_no_warning(office):
+    assert 'class="warning"' not in (await office.get(f"/{await office.ask()}")).body
+
+
+async def test_a_long_question_is_read_on_a_page_of_its_own():
+    async with Office(approve=lambda call: "Sure? " * 10_000) as office:
+        await office.ask()
+        assert "<form" not in (await office.get()).body
+
+
+async def test_a_full_list_does_not_promise_more(office):
+    for n in range(50):
+        await office.ask({"n": n}, principal=f"agent {n}")
+    assert (await changes(office))["count"] == "50"
+
+
+async def test_a_poll_names_what_is_pending(office):
+    id = await office.ask()
+    assert (await changes(office))["pending"] == [id]
+
+
+async def test_a_card_has_the_version_that_a_poll_names(office):
+    card = (await office.get(f"/{(id := await office.ask())}?part=card")).body
+    assert card.lstrip().startswith("<article") and f'data-version="{(await changes(office))["versions"][id]}"' in card
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [("/", "text/html"), ("/changes?seen=", "text/plain"), ("/?part=card", "text/plain")]
+)
+async def test_a_refusal_says_why_in_a_form_that_its_reader_can_show(office, path, kind):
+    response = await office.get(path, user=None)
+    assert (response.content_type, "You are not signed in" in response.body) == (kind, True)

@@ -1,12 +1,16 @@
 """When a local page opens the browser. Here the entry that tells of an opening is gone at once."""
 
 import asyncio
+import os
 
 import pytest
 
 from mrtr_state import Call, Guard, Policy
 from mrtr_state.approvals import local, presence
 from mrtr_state.approvals.approvals import page_of
+from mrtr_state.approvals.browser import open_in_browser
+from tests.desk import KEY
+from tests.integration.approvals.page.machine import Machine
 from tests.tellers import until
 
 
@@ -64,3 +68,14 @@ async def test_an_inbox_whose_tab_is_closed_opens_one_for_a_new_request(page, op
     stop.set()
     await inbox
     assert len(opened) == 2
+
+
+async def test_the_browser_gets_no_secret_and_none_of_the_protocols_pipes(tmp_path, monkeypatch):
+    machine = Machine(tmp_path)
+    monkeypatch.setenv("BROWSER", str(machine.browser))
+    monkeypatch.setenv("MRTR_STATE_KEYS", KEY)
+    open_in_browser("http://127.0.0.1:1/enter")
+    assert await machine.link() == "http://127.0.0.1:1/enter"
+    [seen] = machine.opened()
+    assert (seen["has_no_stdio"], "MRTR_STATE_KEYS" in seen["variables"]) == (True, False)
+    assert seen["session"] != os.getsid(0)

@@ -42,3 +42,15 @@ def test_depth_does_not_multiply_the_output():
     for _ in range(60):
         value = {"k" * 1000: value}
     assert len(quoting.value(value)) < 2 * len(repr(value))
+
+
+def test_spaces_at_the_end_of_a_line_are_shown():
+    assert 'rm -r tmp<span class="spaces">  </span>' in quoting.block("rm -r tmp  \nls")
+
+
+@pytest.mark.parametrize("nest", [lambda value: [value], lambda value: {"k": value}])
+def test_five_levels_are_indented(nest):
+    value = 1
+    for _ in range(8):
+        value = nest(value)
+    assert len(re.findall("<ol>|<dl>", quoting.value(value))) == 5

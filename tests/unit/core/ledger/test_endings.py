@@ -229,3 +229,14 @@ async def test_a_claim_whose_work_is_over_takes_no_checkpoint(desk):
     with pytest.raises(Refused):
         await claims[0].checkpoint(lambda: Checkpoint(b"", b""))
     assert (await desk.leg(idempotency_key="k")).text == "Done."
+
+
+async def test_a_reply_that_cannot_be_kept_is_not_called_closed_by_the_operator(desk):
+    reply = says("Done.")
+    reply["result"]["itself"] = reply
+
+    async def handler(call):
+        return reply
+
+    await desk.leg(handler=handler, idempotency_key="k")
+    assert (await desk.leg(handler=handler, idempotency_key="k")).text == str(Refused("already_done"))

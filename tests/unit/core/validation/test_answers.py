@@ -184,3 +184,20 @@ def test_nan_is_no_part_of_a_sampling_result():
 )
 def test_what_the_user_is_told(request_, response, reason):
     assert validate_responses({"q": request_}, {"q": response}).reasons == {"q": reason}
+
+
+def test_a_skipped_field_is_dropped_beside_a_choice_with_nothing_ticked():
+    ticks = {"type": "array", "items": {"enum": ["tea"]}, "default": ["tea"]}
+    schema = {"type": "object", "properties": {"drinks": ticks, "guests": {"type": "integer"}}}
+    assert clean(form(schema), accept(drinks=[], guests=None))["content"] == {"drinks": []}
+
+
+def test_a_default_is_trusted_after_a_field_that_has_none():
+    schema = {"type": "object", "properties": {"name": {"type": "string"}, "size": {"minimum": 1, "default": 0}}}
+    assert clean(form(schema), accept(name="Ann", size=0))["content"] == {"name": "Ann", "size": 0}
+
+
+def test_an_argument_keeps_each_rule_that_it_refers_to_beside_one_that_it_names_twice():
+    rules = {"small": {"maximum": 9}, "whole": {"type": "integer"}}
+    argument = {"allOf": [{"$ref": f"#/$defs/{name}"} for name in ("whole", "whole", "small", "whole", "whole")]}
+    assert [field({"type": "integer"}, value, argument, **{"$defs": rules}) for value in (9, 10)] == [9, AGAIN]
