@@ -260,3 +260,28 @@ async def test_a_reply_does_not_wait_for_the_page_to_hear_how_its_call_ended(des
 
     await team.approved(**ONCE)
     assert (await asyncio.wait_for(desk.leg(**ONCE, handler=handler), 3)).text == "Done."
+
+
+@pytest.mark.parametrize("renewal", ["lost request", "lost reply"])
+async def test_a_yes_stays_spent_while_its_claim_cannot_be_ended(desk, team, renewal):
+    """The worker cannot tell whether the renewal with its mark will land, or sees that it has."""
+    team.configure(policy=Policy(approve=True, rerun_after_crash=True))
+    id, flow = await team.approved(**KEYED), desk.writes[0].id
+
+    async def out_of_reach(call):
+        desk.a.link.faults[:] = [renewal]
+        await asyncio.sleep(15)
+        swap = desk.a.link.swap
+
+        async def but_for_the_flow(id, *args, **kwargs):
+            if id == flow:
+                raise StoreError("lost")
+            return await swap(id, *args, **kwargs)
+
+        desk.a.link.swap = but_for_the_flow
+        raise NotRun
+
+    with pytest.raises(NotRun):
+        await desk.leg(**KEYED, handler=out_of_reach)
+    assert await team.state(id) == "running"
+    await desk.clock.kill(desk.a)

@@ -21,7 +21,7 @@ async def test_a_checkpoint_whose_first_write_is_lost_is_written_before_its_step
     order.goes_wrong(pay=DIES_AFTER)
     await order.desk.crash(on=worker, **order.leg)
     await asyncio.sleep(31)
-    assert ((await order.send()).reason, order.effects) == ("outcome_unknown", ["pay"])
+    assert ("Step in doubt: 'pay'" in (await order.send()).text, order.effects) == (True, ["pay"])
 
 
 @pytest.fixture

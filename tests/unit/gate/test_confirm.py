@@ -280,3 +280,8 @@ async def test_an_older_client_that_can_be_asked_is_asked_despite_a_made_up_code
     transport.send = send
     endpoint = endpoints_of(Guard(policy=Policy(confirm=True))).for_functions
     assert Reply(await endpoint.serve(call, transport)).reason == "declined"
+
+
+async def test_a_no_to_a_first_leg_is_marked_as_without_effect(desk):
+    desk.configure(policy=Policy(confirm=True))
+    assert (await desk.leg(await desk.token(), NO)).result["_meta"]["mrtr-state/no-effect"] is True

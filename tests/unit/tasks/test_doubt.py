@@ -9,7 +9,7 @@ from mrtr_state import Call, Flow, Policy, Refused, interactive
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.protocol.errors import NotRun
 from mrtr_state.tasks.worker import Delivery, deliver
-from tests.desk import CINDER, says
+from tests.desk import CINDER, asks, says
 from tests.unit.tasks.conftest import DECLARED
 
 GONE = {"error": {"code": -32602, "message": "Task not found"}}
@@ -405,3 +405,17 @@ async def test_a_run_is_remembered_for_as_long_as_its_task_is_polled(office):
         await asyncio.sleep(8 * 3600)
         await queue.poll()
     assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
+
+
+async def test_a_run_whose_end_is_not_recorded_sends_no_question(office, desk):
+    queue = Queue(office)
+
+    async def overtaken(call):
+        desk.a.link.down = True
+        await asyncio.sleep(40)
+        await queue.run(on=desk.b)
+        desk.a.link.down = False
+        return asks()
+
+    await queue.call()
+    assert (await queue.run(handler=overtaken)).reason == "outcome_unknown"
