@@ -199,5 +199,16 @@ async def test_space_around_another_argument_makes_another_call(desk):
     assert (await desk.leg(rounds=0, idempotency_key="k", password="open ")).reason == "key_conflict"
 
 
-async def test_a_placeholder_does_not_make_two_calls_one(desk):
-    assert [(await desk.leg(rounds=0, idempotency_key="null")).text for _ in range(2)] == ["effect 0", "effect 1"]
+async def test_a_placeholder_from_a_policys_function_does_not_make_two_calls_one(desk):
+    desk.configure(policy=Policy(idempotency_key=lambda call: call.arguments["order"]))
+    assert [(await desk.leg(rounds=0, order="null")).text for _ in range(2)] == ["effect 0", "effect 1"]
+
+
+async def test_a_first_leg_whose_question_needs_a_capability_leaves_its_key_good(desk):
+    async def rejects(call):
+        return {
+            "error": {"code": -32021, "message": "No forms.", "data": {"requiredCapabilities": {"elicitation": {}}}}
+        }
+
+    await desk.leg(idempotency_key="k", handler=rejects)
+    assert list((await desk.leg(idempotency_key="k")).questions) == ["room"]

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from mrtr_state import Flow, NoEffect
-from tests.desk import says
+from tests.desk import asks, says
 from tests.unit.flow.order import DIES_AFTER, answers
 from tests.unit.flow.refund import Refund
 
@@ -112,3 +112,25 @@ async def test_a_rejection_after_a_step_gives_no_claim_back(order):
     for _ in range(2):
         await order.send(handler=wrapper)
     assert order.effects == ["pay"]
+
+
+async def test_a_wrappers_word_that_nothing_ran_frees_no_key_in_the_leg_of_a_step(order):
+    async def wrapper(call):
+        await order.raising(call)
+        raise NoEffect
+
+    await order.send(handler=wrapper)
+    await order.send()
+    assert order.effects == ["hold", "book", "pay", "mail"]
+
+
+async def test_a_wrapper_may_ask_after_a_flow_that_ran_no_step(order):
+    async def checkout(flow: Flow):
+        return "Nothing to do."
+
+    async def wrapper(call):
+        await order.raising(call)
+        return asks()
+
+    order.use(checkout)
+    assert list((await order.send(handler=wrapper)).questions) == ["room"]
