@@ -101,9 +101,6 @@ class Link(MemoryStore):
     async def swap(self, *args, **kwargs):
         return await self._trip(lambda: self.desk.swap(*args, **kwargs))
 
-    async def page(self, cursor):
-        return [(id, entry) for id in self.desk.snapshot() if (entry := await self.desk.read(id))], None
-
     def _let_shrink(self, id, shrink):
         self.desk.store._let_shrink(id, shrink)
 

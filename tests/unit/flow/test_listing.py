@@ -14,7 +14,11 @@ from tests.unit.flow.order import DAY, DIES_AFTER, answers
 
 
 async def listed(desk, on=None):
+    async def page(cursor):  # The desk's store has only the three methods that a guard needs.
+        return [(id, entry) for id in desk.snapshot() if (entry := await desk.read(id))], None
+
     ledger = endpoints_of(on or desk.a).config.ledger
+    ledger.records.store.page = page
     return [each async for each in operator.listing(ledger.records, ledger.now())]
 
 
