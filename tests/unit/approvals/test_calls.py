@@ -250,12 +250,13 @@ async def test_an_approver_in_a_chat_is_told_of_the_earlier_run(desk, team):
     assert [request.text for request in (team.notices[-1], *await team.pending())] == [text] * 2
 
 
-async def test_the_earlier_run_outlasts_a_request_that_expired(desk, team):
+@pytest.mark.parametrize("hours", [3, 23])
+async def test_the_earlier_run_outlasts_a_request_that_expired(desk, team, hours):
     await team.approved(**ONCE)
     await desk.leg(**ONCE)
     await desk.leg(**ONCE)
-    await asyncio.sleep(3 * 3600)
-    assert "The same call ran 3 hours ago" in (await desk.leg(**ONCE)).text
+    await asyncio.sleep(hours * 3600)
+    assert f"The same call ran {hours} hours ago" in (await desk.leg(**ONCE)).text
 
 
 class TestATextThatChanges:
@@ -426,14 +427,6 @@ async def test_the_earlier_run_is_dated_by_its_start(desk, team):
     await desk.leg(**ONCE)
     await asyncio.sleep(30)
     assert "ran 30 seconds ago" in (await desk.leg(**ONCE)).text
-
-
-async def test_a_run_is_told_of_for_a_day(desk, team):
-    await team.approved(**ONCE)
-    await desk.leg(**ONCE)
-    await desk.leg(**ONCE)
-    await asyncio.sleep(23 * 3600)
-    assert "ran 23 hours ago" in (await desk.leg(**ONCE)).text
 
 
 async def test_a_long_principal_reaches_the_approver_whole(desk, team):

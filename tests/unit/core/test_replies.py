@@ -4,15 +4,9 @@ import pytest
 
 from mrtr_state import Policy
 from tests.desk import CINDER, says
+from tests.unit.core.handlers import returning
 
 OLDER = {"protocol_version": "2025-11-25"}
-
-
-def replying(reply):
-    async def handler(call):
-        return reply
-
-    return handler
 
 
 @pytest.mark.parametrize(
@@ -26,7 +20,7 @@ def replying(reply):
 )
 async def test_only_what_an_older_version_had_to_wrap_is_unwrapped(desk, kind, content, replayed):
     tool = {"tool": {"outputSchema": kind and {"type": kind}}}
-    leg = {"handler": replying({"result": {"content": [], "structuredContent": content}}), "idempotency_key": "k"}
+    leg = {"handler": returning({"result": {"content": [], "structuredContent": content}}), "idempotency_key": "k"}
     await desk.leg(call=OLDER | tool, **leg)
     assert (await desk.leg(call=tool, **leg)).result["structuredContent"] == replayed
 
@@ -36,7 +30,7 @@ async def test_only_what_an_older_version_had_to_wrap_is_unwrapped(desk, kind, c
 async def test_no_reply_to_an_answer_may_be_cached_for_others(desk, method, offered, single_use):
     desk.configure(policy=Policy(single_use=single_use))
     call = {"method": method}
-    reply = await desk.leg(await desk.token(call=call), CINDER, call=call, handler=replying(says("Yours.", **offered)))
+    reply = await desk.leg(await desk.token(call=call), CINDER, call=call, handler=returning(says("Yours.", **offered)))
     assert (reply.result["cacheScope"], reply.result["ttlMs"]) == ("private", 0)
 
 
