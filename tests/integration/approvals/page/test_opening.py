@@ -70,6 +70,7 @@ async def test_an_inbox_whose_tab_is_closed_opens_one_for_a_new_request(page, op
     assert len(opened) == 2
 
 
+@pytest.mark.usefixtures("capfd")  # A leaked stream shows only if our own is not the null device.
 async def test_the_browser_gets_no_secret_and_none_of_the_protocols_pipes(tmp_path, monkeypatch):
     machine = Machine(tmp_path)
     monkeypatch.setenv("BROWSER", str(machine.browser))
