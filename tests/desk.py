@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 from examples.rig.wire import Reply, accept
 from mrtr_state import Call, Guard
+from mrtr_state.core.ledger import operator
+from mrtr_state.guard import endpoints_of
 from mrtr_state.stores import MemoryStore, StoreError
 
 KEY, OTHER_KEY = "11" * 32, "22" * 32
@@ -167,11 +169,25 @@ class Desk:
     async def crash(self, *args, on=None, **options):
         """Start a leg on a worker that dies a second later."""
         guard = on or self.worker()
-        leg = asyncio.create_task(self.leg(*args, on=guard, **options))
+        await self.crash_in(guard, self.leg(*args, on=guard, **options))
+
+    async def crash_in(self, guard, work):
+        """Start `work` as a request to that worker, which dies a second later."""
+        request = asyncio.create_task(self.on(guard, work))
         await asyncio.sleep(1)
         await self.clock.kill(guard)
-        leg.cancel()
-        await asyncio.gather(leg, return_exceptions=True)
+        request.cancel()
+        await asyncio.gather(request, return_exceptions=True)
+
+    async def listing(self, on=None):
+        """What `mrtr-state list` shows with that worker's keys."""
+
+        async def page(cursor):  # A `Link` has only the three methods that a guard needs.
+            return [(id, entry) for id in self.snapshot() if (entry := await self.read(id))], None
+
+        ledger = endpoints_of(on or self.a).config.ledger
+        ledger.records.store.page = page
+        return [each async for each in operator.listing(ledger.records, ledger.now())]
 
     def snapshot(self):
         return dict(self.store._rows)

@@ -6,71 +6,57 @@ from datetime import datetime
 import pytest
 
 from mrtr_state import Flow, Policy
-from mrtr_state.core.ledger import operator
 from mrtr_state.core.protocol import NotRun
-from mrtr_state.guard import endpoints_of
 from tests.desk import CINDER, OTHER_KEY, says
 from tests.unit.flow.order import DAY, DIES_AFTER, answers
-
-
-async def listed(desk, on=None):
-    async def page(cursor):  # The desk's store has only the three methods that a guard needs.
-        return [(id, entry) for id in desk.snapshot() if (entry := await desk.read(id))], None
-
-    ledger = endpoints_of(on or desk.a).config.ledger
-    ledger.records.store.page = page
-    return [each async for each in operator.listing(ledger.records, ledger.now())]
 
 
 @pytest.mark.parametrize("key", [{}, {"idempotency_key": "k"}])
 async def test_a_flow_is_listed_with_the_time_of_its_first_leg(desk, clock, key):
     began, token = clock.wall(), await desk.token(rounds=2, **key)
     for _ in range(2):
-        assert [datetime.fromisoformat(each["began"]).timestamp() for each in await listed(desk)] == [began]
+        assert [datetime.fromisoformat(each["began"]).timestamp() for each in await desk.listing()] == [began]
         await asyncio.sleep(100)
         token = (await desk.leg(token, CINDER, rounds=2, **key)).token
-    assert [datetime.fromisoformat(each["began"]).timestamp() for each in await listed(desk)] == [began]
+    assert [datetime.fromisoformat(each["began"]).timestamp() for each in await desk.listing()] == [began]
 
 
 async def test_a_flow_without_a_key_has_its_label_on_each_leg(desk):
     desk.configure(policy=Policy(label=lambda call: "Order 7"))
     token = await desk.token()
-    labels = [each["label"] for each in await listed(desk)]
+    labels = [each["label"] for each in await desk.listing()]
     await desk.leg(token, CINDER)
-    assert labels + [each["label"] for each in await listed(desk)] == ["Order 7"] * 2
+    assert labels + [each["label"] for each in await desk.listing()] == ["Order 7"] * 2
 
 
 async def test_a_resources_uri_is_not_listed(desk):
     await desk.leg(call={"method": "resources/read", "name": "patients://secret"})
-    assert [each["name"] for each in await listed(desk)] == ["resources/read"]
+    assert [each["name"] for each in await desk.listing()] == ["resources/read"]
 
 
 async def test_two_credentials_are_listed_as_two_principals(desk):
     for credential in ("secret 1", "secret 2"):
         await desk.leg(call={"principal": credential, "headers": {"x-api-key": credential}})
-    principals = {each["principal"] for each in await listed(desk)}
+    principals = {each["principal"] for each in await desk.listing()}
     assert (len(principals), "secret" in str(principals)) == (2, False)
 
 
 async def test_a_repeat_window_is_not_listed(desk):
     desk.configure(policy=Policy(repeat_window=60))
     await desk.crash(rounds=0, seconds=9)
-    assert await listed(desk) == []
+    assert await desk.listing() == []
 
 
 async def test_an_unreadable_record_is_listed_as_stuck(desk):
     await desk.leg()
-    (record,) = await listed(desk, on=desk.worker(keys=OTHER_KEY))
+    (record,) = await desk.listing(on=desk.worker(keys=OTHER_KEY))
     assert (record["phase"], record["stuck"]) == ("unreadable", True)
 
 
 async def test_a_dead_once_stays_listed_past_retain(desk):
-    once = asyncio.create_task(desk.on(desk.b, desk.b.once("k", lambda: asyncio.sleep(9))))
-    await asyncio.sleep(1)
-    await desk.clock.kill(desk.b)
-    once.cancel()
+    await desk.crash_in(desk.b, desk.b.once("k", lambda: asyncio.sleep(9)))
     await asyncio.sleep(2 * DAY)
-    assert [(each["name"], each["stuck"]) for each in await listed(desk)] == [("once", True)]
+    assert [(each["name"], each["stuck"]) for each in await desk.listing()] == [("once", True)]
 
 
 async def test_a_handler_that_passes_an_unknown_outcome_on_stays_listed_past_retain(desk):
@@ -79,7 +65,7 @@ async def test_a_handler_that_passes_an_unknown_outcome_on_stays_listed_past_ret
 
     await desk.leg(handler=handler, idempotency_key="k")
     await asyncio.sleep(2 * DAY)
-    assert [(each["phase"], each["stuck"]) for each in await listed(desk)] == [("unknown", True)]
+    assert [(each["phase"], each["stuck"]) for each in await desk.listing()] == [("unknown", True)]
 
 
 async def test_a_flow_that_waits_for_an_answer_shows_its_steps(order):
@@ -114,7 +100,7 @@ async def test_a_doubt_stays_listed_when_the_answer_beside_it_is_turned_away(ord
 async def test_an_answer_that_is_turned_away_lists_no_flow_without_a_doubt(desk):
     with pytest.raises(NotRun):
         await desk.leg(await desk.token(), CINDER, handler=not_reached)
-    assert [(each["phase"], each["stuck"]) for each in await listed(desk)] == [("open", False)]
+    assert [(each["phase"], each["stuck"]) for each in await desk.listing()] == [("open", False)]
 
 
 async def test_a_takeover_that_dies_at_once_keeps_the_count_of_undos(order):

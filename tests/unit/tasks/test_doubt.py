@@ -94,13 +94,7 @@ class Queue:
         )
 
     async def stuck(self):
-        return [each async for each in operator.listing(self, self.tasks.ledger.now()) if each["stuck"]]
-
-    async def scan(self):
-        """A memory store cannot list its records."""
-        for id in map(bytes.fromhex, self.desk.snapshot()):
-            if seen := await self.records.read(id):
-                yield id, seen
+        return [each for each in await self.desk.listing() if each["stuck"]]
 
     def run_key(self, number=1):
         return self.tasks.records.run_key(self.latest, number)
@@ -388,10 +382,7 @@ async def test_a_worker_that_dies_once_it_has_recorded_its_task_leaves_that_task
     desk.configure(policy=Policy(rerun_after_crash=True))
     worker = desk.worker()
     worker.link.faults[:] = [None, None, None, "hang"]  # The claim, the handle and the task are written.
-    call = asyncio.create_task(desk.on(worker, office.call(on=worker, idempotency_key="k")))
-    await asyncio.sleep(1)
-    await desk.clock.kill(worker)
-    call.cancel()
+    await desk.crash_in(worker, office.call(on=worker, idempotency_key="k"))
     await asyncio.sleep(31)
     assert ((await office.call(idempotency_key="k")).result.get("taskId"), office.made) == ("T", 1)
 

@@ -73,10 +73,8 @@ async def test_a_once_that_was_taken_over_keeps_its_key_shut_after_no_effect(des
         raise NoEffect
 
     desk.configure(policy=RERUN)
-    doomed = asyncio.create_task(desk.on(desk.a, desk.a.once("k", charge)))
-    await asyncio.sleep(1)
-    await desk.clock.kill(desk.a)
-    await asyncio.gather(doomed, asyncio.sleep(30), return_exceptions=True)
+    await desk.crash_in(desk.a, desk.a.once("k", charge))
+    await asyncio.sleep(30)
     with pytest.raises(NoEffect):
         await desk.b.once("k", sold_out)
     with pytest.raises(Refused, match="may or may not"):
