@@ -13,7 +13,7 @@ from ..core.ledger.revisions import keep_for, revise_handle
 from ..core.protocol import Json, Refused, outcomes, replace
 from .runs import Run, Runs
 from .state import RENEWALS, Task, TaskRecords, with_margin
-from .wire import final_reply
+from .wire import ended_with, final_reply
 
 _LONG_AGO = 1
 
@@ -33,6 +33,17 @@ class Origins:
             await revise_handle(self._records, task.key_record, task.id, lambda origin: replace(origin, **changes))
         await keep_for(self._records, (await self._runs.latest(task.id, task)).key, with_margin(lifetime))
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
+
+    async def corrected(self, task: Task, account: Json) -> Json:
+        """No success, if its run has failed.
+
+        Two deliveries of one run share a place for their result in FastMCP's queue. If one returns and the other
+        raises, the queue can show the exception's text as a success.
+        """
+        if not outcomes.is_success(final_reply(account)):
+            return account
+        failure = (await self._runs.latest(task.id, task)).failure
+        return ended_with(account, failure) if failure else account
 
     async def explained(self, task: Task, failure: Json) -> Json:
         """With which step may have acted, unless it says so already."""

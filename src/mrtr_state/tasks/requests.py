@@ -215,7 +215,8 @@ class TaskRequest:
 
     async def _shown(self, task: Task, account: Json) -> Json:
         """Act on the server's account of a task, and return the client's."""
-        account = await self._confirmed(task, account)
+        if self._transport.has_guarded_worker:
+            account = await self._confirmed(task, account)
         questions = answers.open_questions(account)
         if task.state.gave_up and questions:
             await self.try_to_ask("tasks/cancel", task.id)
@@ -233,9 +234,17 @@ class TaskRequest:
         return shown
 
     async def _confirmed(self, task: Task, account: Json) -> Json:
+        """FastMCP can call a task a success that is none."""
+        account = await self._looked_up_again_if_empty(task, account)
+        try:
+            return await self._origins.corrected(task, account)
+        except Refused:
+            raise Refused("in_progress", "The task could not be looked up.") from None
+
+    async def _looked_up_again_if_empty(self, task: Task, account: Json) -> Json:
         """While an answer moves a task to its next run, FastMCP can call it completed, with an empty result."""
         final = final_reply(account) or {}
-        if not (self._transport.has_guarded_worker and final.get("result", {}).get("content") == []):
+        if final.get("result", {}).get("content") != []:
             return account
         _, reply = await self._look_up(task)
         if "result" not in reply:

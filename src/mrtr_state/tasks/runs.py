@@ -6,11 +6,12 @@ from ..core.ledger.ledger import progress, unknown
 from ..core.ledger.moves import standing
 from ..core.ledger.records import Record, Records, StoredRecord
 from ..core.ledger.revisions import stop_dead_leg
-from ..core.protocol import Call, Json, Refused, Value, jsontext, outcomes, replace
+from ..core.protocol import Call, Closed, Json, Refused, Value, jsontext, outcomes, replace
 from ..core.tokens import Binding
 from .state import SHORTEST_LIFETIME, Task, TaskRecords, with_margin
 
 _FIRST_ATTEMPT = (1).to_bytes(8)
+_TOOL_CALL = Call("tools/call", "", {})
 
 
 class Run(Value, frozen=True):
@@ -33,6 +34,14 @@ class Run(Value, frozen=True):
     @property
     def has_asked(self) -> bool:
         return outcomes.is_question(self.reply or {})
+
+    @property
+    def failure(self) -> Json | None:
+        """What another delivery of it would get, if that is a failure."""
+        if self.record and self.record.closure:
+            return outcomes.refusal(_TOOL_CALL, Closed())
+        reply = self.reply
+        return reply if reply and outcomes.is_failure(reply) else None
 
     @property
     def is_stopped(self) -> bool:
@@ -97,4 +106,4 @@ class Runs:
 
 def _in_doubt(named: bytes, run: Record | None) -> Json:
     refused = unknown(named, "its task stopped without a result", progress(run))
-    return outcomes.refusal(Call("tools/call", "", {}), refused)
+    return outcomes.refusal(_TOOL_CALL, refused)

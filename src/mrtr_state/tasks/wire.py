@@ -65,3 +65,9 @@ def final_reply(account: Json) -> Json | None:
         case {"status": "failed", "error": {"code": int(), "message": str()} as error}:
             return {"error": error}
     return None
+
+
+def ended_with(account: Json, reply: Json) -> Json:
+    """The account of the same task, with `reply` in place of its result."""
+    bare = {name: value for name, value in account.items() if name != "result"}
+    return bare | {"status": "failed" if "error" in reply else "completed"} | reply
