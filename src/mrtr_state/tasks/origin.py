@@ -4,16 +4,17 @@ A task that stops in doubt gives its checkpoint back to that record. From there 
 listed, settled or freed, and a retry takes it over. The task that this retry makes goes on from the checkpoint.
 """
 
+import contextlib
 import os
 
 from ..core.ledger.endings import encode_reply, summary_of
 from ..core.ledger.ledger import Ledger
 from ..core.ledger.records import Record
 from ..core.ledger.revisions import keep_for, revise_handle
-from ..core.protocol import Json, Refused, outcomes, replace
+from ..core.protocol import InvalidState, Json, Refused, outcomes, replace
 from .runs import Run, Runs
 from .state import RENEWALS, Task, TaskRecords, with_margin
-from .wire import ended_with, final_reply
+from .wire import TOOL_CALL, ended_with, final_reply, still_working
 
 _LONG_AGO = 1
 
@@ -35,15 +36,31 @@ class Origins:
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
 
     async def corrected(self, task: Task, account: Json) -> Json:
-        """No success, if its run has failed.
+        """A success only if the record of its run bears it out.
 
         Two deliveries of one run share a place for their result in FastMCP's queue. If one returns and the other
         raises, the queue can show the exception's text as a success.
         """
-        if not outcomes.is_success(final_reply(account)):
+        final = final_reply(account)
+        if not (final and outcomes.is_success(final)):
             return account
-        failure = (await self._runs.latest(task.id, task)).failure
-        return ended_with(account, failure) if failure else account
+        run = await self._runs.latest(task.id, task)
+        if run.record is None or run.confirms(final):  # A worker without the guard leaves no record.
+            return account
+        if run.is_alive or run.has_asked:
+            return still_working(account)
+        run = await self._runs.stop_if_dead(run, task.key_record)
+        if run.is_stopped and run.reply:
+            return ended_with(account, run.reply)
+        # The success may also be true, and the failure that of a takeover which found the work done.
+        doubt = Refused("outcome_unknown", f"Its task shows a success that was not recorded. {run.remark}".strip())
+        return ended_with(account, outcomes.refusal(TOOL_CALL, doubt))
+
+    async def give_up(self, task: Task) -> None:
+        """The guard has ended the task at a question. What that leaves for a person must be listed."""
+        with contextlib.suppress(InvalidState):  # The key that sealed it is retired.
+            run = await self._runs.list_if_unfinished(task.id, await self._runs.latest(task.id, task))
+            await self.take_back(task, run)
 
     async def explained(self, task: Task, failure: Json) -> Json:
         """With which step may have acted, unless it says so already."""

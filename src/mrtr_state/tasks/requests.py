@@ -181,6 +181,7 @@ class TaskRequest:
                     await Audit(trail, self._records.key(task.id), call).answered(questions, fresh)
                 if "gave_up" in changes:
                     await self.try_to_ask("tasks/cancel", task.id)
+                    await self._list_what_is_left(changed)
                 if "won" in changes:
                     await self._deliver(changed, send(fresh))
                 return ACKNOWLEDGED
@@ -223,6 +224,8 @@ class TaskRequest:
         elif self._ledger.now() >= task.state.send_at:
             with contextlib.suppress(Refused):
                 task = await self._make_up_for_lost_answers(task, questions)
+        if task.state.gave_up:
+            await self._list_what_is_left(task)
         shown = answers.shown(task.state, account)
         final = final_reply(shown)
         if final and (task.state.flow or outcomes.is_failure(final)):
@@ -232,6 +235,11 @@ class TaskRequest:
                     shown = shown | final
                 await self._origins.keep_result(task, final)
         return shown
+
+    async def _list_what_is_left(self, task: Task) -> None:
+        if self._transport.has_guarded_worker:
+            with contextlib.suppress(Refused):  # The next poll or retry tries again.
+                await self._origins.give_up(task)
 
     async def _confirmed(self, task: Task, account: Json) -> Json:
         """FastMCP can call a task a success that is none."""

@@ -2,16 +2,20 @@
 
 import os
 
+import msgspec
+
+from ..core.ledger.endings import encode_reply
 from ..core.ledger.ledger import progress, unknown
 from ..core.ledger.moves import standing
-from ..core.ledger.records import Record, Records, StoredRecord
+from ..core.ledger.records import Checkpoint, Record, Records, StoredRecord
 from ..core.ledger.revisions import stop_dead_leg
-from ..core.protocol import Call, Closed, Json, Refused, Value, jsontext, outcomes, replace
-from ..core.tokens import Binding
+from ..core.protocol import Json, Refused, Value, jsontext, outcomes, replace
+from ..core.tokens import Binding, Continuation, from_base64, pack, to_base64
 from .state import SHORTEST_LIFETIME, Task, TaskRecords, with_margin
+from .wire import TOOL_CALL
 
 _FIRST_ATTEMPT = (1).to_bytes(8)
-_TOOL_CALL = Call("tools/call", "", {})
+_unpack = msgspec.msgpack.Decoder(Continuation).decode
 
 
 class Run(Value, frozen=True):
@@ -36,14 +40,6 @@ class Run(Value, frozen=True):
         return outcomes.is_question(self.reply or {})
 
     @property
-    def failure(self) -> Json | None:
-        """What another delivery of it would get, if that is a failure."""
-        if self.record and self.record.closure:
-            return outcomes.refusal(_TOOL_CALL, Closed())
-        reply = self.reply
-        return reply if reply and outcomes.is_failure(reply) else None
-
-    @property
     def is_stopped(self) -> bool:
         """Whether the guard has ended it, so that any delivery of it gets `outcome_unknown`."""
         return self.record is not None and self.record.handle_in_doubt
@@ -54,8 +50,16 @@ class Run(Value, frozen=True):
         reply, plain = self.reply or {}, outcomes.crash()["error"]["message"]
         if self.is_stopped and self.record and self.record.checkpoint:
             return progress(self.record)
+        if outcomes.is_success(self.reply):
+            return "The tool itself had finished, so the call may have taken effect."
         message: str = reply.get("error", {}).get("message", "")
         return message.removeprefix(plain).strip() if message.startswith(plain) else ""
+
+    def confirms(self, success: Json) -> bool:
+        """Whether it has ended with a success. One that was too large to keep leaves no reply."""
+        if self.record is None or self.record.phase != "ended" or self.record.closure:
+            return False
+        return outcomes.is_success(self.reply) if self.reply else encode_reply(success) is None
 
 
 class Runs:
@@ -75,6 +79,28 @@ class Runs:
                 break
             run = following
         return run
+
+    def seal(self, id: str, number: int, continuation: Continuation) -> str:
+        """The state that the queue keeps for that run, and that no other can use."""
+        return to_base64(self._records.ring.encrypt(self._purpose(id, number), pack(continuation)))
+
+    def unseal(self, id: str, number: int, state: str | None) -> Continuation:
+        return _unpack(self._records.ring.decrypt(self._purpose(id, number), from_base64(state)))
+
+    def _purpose(self, id: str, number: int) -> bytes:
+        return b"mrtr-state task state " + self._tasks.run_key(id, number)
+
+    async def list_if_unfinished(self, id: str, run: Run) -> Run:
+        """Its question will get no answer, so no code runs for the undos or the doubt that it leaves."""
+        if not (run.seen and run.record and run.reply and run.has_asked) or run.record.is_stuck or run.record.moved_to:
+            return run
+        left = self.unseal(id, run.number + 1, run.reply["result"]["requestState"])
+        if not (left.undos or left.has_doubt):
+            return run
+        checkpoint = replace(run.record.checkpoint or Checkpoint(b"", None), undos=left.undos)
+        stuck = replace(run.record, is_stuck=True, checkpoint=checkpoint)
+        await self._records.swap(run.key, run.seen.version, os.urandom(16), stuck)
+        return await self.read(id, run.number)
 
     async def stop_if_dead(self, run: Run, flow: bytes | None) -> Run:
         """Its reply names `flow`, the record of the task's key, if there is one."""
@@ -106,4 +132,4 @@ class Runs:
 
 def _in_doubt(named: bytes, run: Record | None) -> Json:
     refused = unknown(named, "its task stopped without a result", progress(run))
-    return outcomes.refusal(_TOOL_CALL, refused)
+    return outcomes.refusal(TOOL_CALL, refused)

@@ -10,6 +10,9 @@ EXTENSION = "io.modelcontextprotocol/tasks"
 TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
 OLDER_TASK_METHODS = ("tasks/result", "tasks/list")  # of 2025-11-25 alone
 
+TOOL_CALL = Call("tools/call", "", {})
+"""Only a tool can be a task, so a refusal inside one has that form."""
+
 ACKNOWLEDGED = {"result": {"resultType": "complete"}}
 NOT_FOUND = outcomes.error(outcomes.INVALID_PARAMS, "Task not found")
 NO_SUCH_METHOD = outcomes.error(outcomes.METHOD_NOT_FOUND, "Method not found")
@@ -69,5 +72,8 @@ def final_reply(account: Json) -> Json | None:
 
 def ended_with(account: Json, reply: Json) -> Json:
     """The account of the same task, with `reply` in place of its result."""
-    bare = {name: value for name, value in account.items() if name != "result"}
-    return bare | {"status": "failed" if "error" in reply else "completed"} | reply
+    return still_working(account) | {"status": "failed" if "error" in reply else "completed"} | reply
+
+
+def still_working(account: Json) -> Json:
+    return {name: value for name, value in account.items() if name != "result"} | {"status": "working"}

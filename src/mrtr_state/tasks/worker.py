@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from ..core.admission import request_for
 from ..core.audit import Audit
 from ..core.idempotency import record_info
@@ -19,17 +17,16 @@ from ..core.ledger.claims import LegStart
 from ..core.ledger.moves import Attempt, LegResult, standing
 from ..core.ledger.revisions import allow_retry
 from ..core.leg import run_leg
-from ..core.protocol import Call, Effect, InvalidState, Json, Refused, outcomes, replace
+from ..core.protocol import Effect, InvalidState, Json, Refused, outcomes, replace
 from ..core.questions import Asking
 from ..core.request import Request
-from ..core.tokens import Continuation, from_base64, pack, to_base64
+from ..core.tokens import Continuation
 from ..core.transport import Transport
 from .extension import Tasks
 from .state import Task, with_margin
+from .wire import TOOL_CALL
 
 _RECORD_WAIT = 5  # seconds
-_unpack = msgspec.msgpack.Decoder(Continuation).decode
-_TASK = Call("tools/call", "", {})
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +64,7 @@ async def deliver(tasks: Tasks, delivery: Delivery, transport: Transport) -> Leg
             refused = Refused("outcome_unknown", "Its task's record cannot be found, so the task was stopped.")
             break
         await asyncio.sleep(pause := min(2 * pause, 1))
-    return LegResult(outcomes.refusal(_TASK, refused), Effect.UNKNOWN)
+    return LegResult(outcomes.refusal(TOOL_CALL, refused), Effect.UNKNOWN)
 
 
 @dataclass
@@ -128,7 +125,7 @@ class _Delivering:
 
     async def _claim(self, *, acted: bool) -> LegResult:
         config, ledger, delivery = self.tasks.config, self.tasks.ledger, self.delivery
-        call, flow = self.task.call(replace(_TASK, headers=delivery.headers)), self._id(delivery.number)
+        call, flow = self.task.call(replace(TOOL_CALL, headers=delivery.headers)), self._id(delivery.number)
         request = await request_for(config, self.transport, call)
         request.binding = self.task.record.binding
         request.retried_by = "a queue" if delivery.will_retry else "nobody"
@@ -170,23 +167,18 @@ class _Delivering:
         if self.delivery.number == 1 and self.delivery.state is None:
             return Continuation(self._id(0)[:16], harmless=True)
         try:
-            plain = self.tasks.ledger.records.ring.decrypt(
-                self._purpose(self.delivery.number), from_base64(self.delivery.state)
-            )
+            continuation = self.tasks.runs.unseal(self.task.id, self.delivery.number, self.delivery.state)
         except InvalidState:
             raise Refused("outcome_unknown", "Its task's state is lost, or belongs to another part of it.") from None
-        return replace(_unpack(plain), tries=self.task.state.tries)
+        return replace(continuation, tries=self.task.state.tries)
 
     async def _ask(self, reply: Json, continuation: Continuation) -> LegResult:
         """The wire goes on counting from these tries."""
         with contextlib.suppress(Refused):
             while (task := await self.tasks.records.load(self.task.id)) and task.state.tries != continuation.tries:
                 await self.tasks.records.change(task, tries=continuation.tries)
-        sealed = self.tasks.ledger.records.ring.encrypt(self._purpose(self.delivery.number + 1), pack(continuation))
-        return LegResult(outcomes.with_state(reply, to_base64(sealed)), Effect.UNKNOWN)
+        sealed = self.tasks.runs.seal(self.task.id, self.delivery.number + 1, continuation)
+        return LegResult(outcomes.with_state(reply, sealed), Effect.UNKNOWN)
 
     def _id(self, number: int) -> bytes:
         return self.tasks.records.run_key(self.task.id, number)
-
-    def _purpose(self, number: int) -> bytes:
-        return b"mrtr-state task state " + self._id(number)

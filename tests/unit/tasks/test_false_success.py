@@ -1,15 +1,19 @@
-"""If one delivery of a run returns and another raises, FastMCP can show the exception's text as a success."""
+"""Two deliveries of a run share a place for their result in FastMCP's queue, which may then show either, or a mix."""
+
+import asyncio
 
 import pytest
 
-from mrtr_state import NoEffect
+from examples.rig.wire import Reply
+from mrtr_state import NoEffect, Policy
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.ledger.records import Closure
-from mrtr_state.core.protocol import limits
+from mrtr_state.core.protocol import limits, outcomes
 from tests.desk import CINDER, asks, says
 from tests.unit.tasks.test_doubt import Queue
 
 MIXED_UP = says('"Internal server error"')
+"""The text of one delivery's exception, under the other's status."""
 
 
 @pytest.fixture
@@ -25,45 +29,67 @@ async def declines(call):
     raise NoEffect("Sold out.")
 
 
-async def final(queue):
-    account = (await queue.poll()).result
-    return account["status"], account.get("result", {}).get("isError"), "error" in account
+async def fails_at_length(call):
+    return says("x" * limits.REPLY_BYTES, isError=True)
+
+
+async def books(call):
+    return says("Booked.")
+
+
+async def asks_and_raises(call):
+    return await raises(call) if call.answers else asks()
+
+
+async def polled(queue):
+    return Reply({"result": (await queue.poll()).result["result"]})
 
 
 @pytest.mark.parametrize("key", ["k", None])
-@pytest.mark.parametrize(
-    ("handler", "shown"), [(raises, ("failed", None, True)), (declines, ("completed", True, False))]
-)
-async def test_a_poll_shows_the_failure_of_the_run(queue, key, handler, shown):
+@pytest.mark.parametrize("handler", [raises, declines, fails_at_length])
+async def test_a_run_that_failed_is_not_shown_as_a_success(queue, key, handler):
     await queue.call(key)
     await queue.run(handler=handler)
     queue.end(MIXED_UP)
-    assert [await final(queue), await final(queue)] == [shown] * 2
+    assert [(await polled(queue)).reason for _ in range(2)] == ["outcome_unknown"] * 2
 
 
-async def test_a_key_keeps_the_failure_of_the_run(queue):
+async def test_its_key_keeps_the_doubt_and_is_listed(queue):
     await queue.call()
-    await queue.run(handler=declines)
+    await queue.run(handler=raises)
     queue.end(MIXED_UP)
-    replies = [await queue.call(), await queue.call()]
-    assert [(each.text, each.result["isError"]) for each in replies] == [("Sold out.", True)] * 2
+    assert [(await queue.call()).reason for _ in range(2)] == ["outcome_unknown"] * 2
+    assert [each["record"] for each in await queue.stuck()] == [queue.key.hex()]
 
 
-async def test_the_latest_run_counts(queue):
-    async def asks_once(call):
-        return await raises(call) if call.answers else asks()
-
+async def test_a_task_works_until_its_latest_run_has_ended(queue):
     await queue.call()
-    question = await queue.run(handler=asks_once)
-    await queue.run(2, question.token, CINDER, handler=asks_once)
+    question = await queue.run(handler=asks_and_raises)
     queue.end(MIXED_UP)
-    assert await final(queue) == ("failed", None, True)
+    assert (await queue.poll()).result == {"taskId": "T1", "status": "working", "ttlMs": 1000}
+    await queue.run(2, question.token, CINDER, handler=asks_and_raises)
+    assert (await polled(queue)).reason == "outcome_unknown"
 
 
-async def test_a_run_that_was_stopped_stays_in_doubt(queue):
-    await queue.die_in_a_step()
+async def test_a_run_that_is_alive_goes_on(queue):
+    await queue.call()
+    run = asyncio.create_task(queue.run())
+    await asyncio.sleep(1)
     queue.end(MIXED_UP)
-    assert "outcome_unknown" in str((await queue.poll()).result["result"])
+    assert (await queue.poll()).result["status"] == "working"
+    queue.end(await run)
+    assert (await queue.call()).text == "Booked."
+
+
+async def test_a_run_that_the_time_limit_has_ended_can_be_settled(queue):
+    await queue.call()
+    await queue.crash()
+    queue.end(MIXED_UP)
+    reply = await polled(queue)
+    assert (reply.reason, queue.key.hex() in reply.text) == ("outcome_unknown", True)
+    await queue.settle()
+    await queue.call()
+    assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
 
 
 async def test_a_run_that_was_resolved_does_not_become_a_success(queue):
@@ -71,7 +97,7 @@ async def test_a_run_that_was_resolved_does_not_become_a_success(queue):
     await queue.crash()
     await operator.resolve(queue.records, queue.run_key(), Closure("olga", "Paid."), queue.tasks.ledger.now())
     queue.end(MIXED_UP)
-    assert await final(queue) == ("completed", True, False)
+    assert (await polled(queue)).reason == "outcome_unknown"
 
 
 async def test_a_success_that_is_too_large_to_record_is_shown(queue):
@@ -80,7 +106,7 @@ async def test_a_success_that_is_too_large_to_record_is_shown(queue):
 
     await queue.call()
     queue.end(reply := await queue.run(handler=exports))
-    assert (await queue.poll()).result["result"] == reply.result
+    assert await polled(queue) == reply
 
 
 async def test_a_success_that_cannot_be_checked_is_not_shown(desk, queue):
@@ -89,3 +115,40 @@ async def test_a_success_that_cannot_be_checked_is_not_shown(desk, queue):
     queue.end(MIXED_UP)
     desk.a.link.faults[:] = [None, "lost request"]  # The task's record is read, and its run's is not.
     assert (await queue.poll()).reason == "in_progress"
+
+
+async def test_a_failure_of_the_queue_says_that_the_tool_had_finished(queue):
+    await queue.call()
+    await queue.run(handler=books)
+    queue.accounts[queue.latest] |= {"status": "failed", **outcomes.error(-32603, "No connection.")}
+    replies = [await queue.call(), await queue.call()]
+    assert [each.text.count("may have taken effect") for each in replies] == [1, 1]
+
+
+class TestAPausedWorkerThatWritesLast:
+    @pytest.fixture
+    def race(self, desk, office):
+        desk.configure(policy=Policy(rerun_after_crash=True))
+        queue = Queue(office)
+
+        async def race(of_the_paused, of_its_successor):
+            async def wakes_late(call):
+                desk.b.link.down = True
+                await asyncio.sleep(60)
+                desk.b.link.down = False
+                return await of_the_paused(call)
+
+            await queue.call()
+            paused = asyncio.create_task(queue.run(handler=wakes_late, on=desk.b))
+            await asyncio.sleep(35)
+            await queue.run(handler=of_its_successor)
+            queue.end(await paused)
+            return await polled(queue)
+
+        return race
+
+    async def test_it_does_not_say_that_nothing_ran(self, race):
+        assert (await race(declines, books)).text == "Booked."
+
+    async def test_its_success_is_not_replaced_by_a_word_that_nothing_ran(self, race):
+        assert (await race(books, declines)).reason == "outcome_unknown"
