@@ -8,7 +8,7 @@ import contextlib
 import os
 
 from ..core.ledger.endings import encode_reply, summary_of
-from ..core.ledger.ledger import Ledger
+from ..core.ledger.ledger import Ledger, progress, unknown
 from ..core.ledger.records import Record
 from ..core.ledger.revisions import keep_for, revise_handle
 from ..core.protocol import InvalidState, Json, Refused, outcomes, replace
@@ -36,25 +36,22 @@ class Origins:
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
 
     async def corrected(self, task: Task, account: Json) -> Json:
-        """A success only if the record of its run bears it out.
+        """No success that the record of its run contradicts.
 
         Two deliveries of one run share a place for their result in FastMCP's queue. If one returns and the other
         raises, the queue can show the exception's text as a success.
         """
-        final = final_reply(account)
-        if not (final and outcomes.is_success(final)):
+        if not outcomes.is_success(final_reply(account)):
             return account
         run = await self._runs.latest(task.id, task)
-        if run.record is None or run.confirms(final):  # A worker without the guard leaves no record.
+        if run.may_have_succeeded:
             return account
         if run.is_alive or run.has_asked:
             return still_working(account)
         run = await self._runs.stop_if_dead(run, task.key_record)
-        if run.is_stopped and run.reply:
-            return ended_with(account, run.reply)
-        # The success may also be true, and the failure that of a takeover which found the work done.
-        doubt = Refused("outcome_unknown", f"Its task shows a success that was not recorded. {run.remark}".strip())
-        return ended_with(account, outcomes.refusal(TOOL_CALL, doubt))
+        if task.key_record:  # The success may be true, so no retry goes on from it by itself.
+            await self._move_checkpoint(task.key_record, task.id, task, run, needs_settling=True)
+        return ended_with(account, run.reply if run.is_stopped and run.reply else _disagreement(task, run))
 
     async def give_up(self, task: Task) -> None:
         """The guard has ended the task at a question. What that leaves for a person must be listed."""
@@ -143,6 +140,15 @@ class Origins:
         moved = replace(run.record, moved_to=flow, checkpoint=summary_of(run.record))
         await self._records.swap(run.key, run.seen.version, os.urandom(16), moved)
         return True
+
+
+def _disagreement(task: Task, run: Run) -> Json:
+    """Not the run's own failure, which may be that of a takeover that found the work done."""
+    assert run.record
+    listed = task.key_record or run.record.moved_to or (run.key if run.record.is_stuck else None)
+    detail = f"Its task shows a success that was not recorded. {progress(run.record)}".rstrip()
+    doubt = unknown(listed, "its task's queue disagrees", detail) if listed else Refused("outcome_unknown", detail)
+    return outcomes.refusal(TOOL_CALL, doubt)
 
 
 def _with_steps(origin: Record, task: Task | None, run: Run | None, *, acted: bool = False) -> Record:

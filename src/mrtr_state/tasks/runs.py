@@ -4,7 +4,6 @@ import os
 
 import msgspec
 
-from ..core.ledger.endings import encode_reply
 from ..core.ledger.ledger import progress, unknown
 from ..core.ledger.moves import standing
 from ..core.ledger.records import Checkpoint, Record, Records, StoredRecord
@@ -55,11 +54,14 @@ class Run(Value, frozen=True):
         message: str = reply.get("error", {}).get("message", "")
         return message.removeprefix(plain).strip() if message.startswith(plain) else ""
 
-    def confirms(self, success: Json) -> bool:
-        """Whether it has ended with a success. One that was too large to keep leaves no reply."""
-        if self.record is None or self.record.phase != "ended" or self.record.closure:
+    @property
+    def may_have_succeeded(self) -> bool:
+        """False only on the record's word. It may be missing, or have had no room for the reply."""
+        if self.record is None:
+            return True
+        if self.record.phase != "ended" or self.record.closure:
             return False
-        return outcomes.is_success(self.reply) if self.reply else encode_reply(success) is None
+        return self.reply is None or outcomes.is_success(self.reply)
 
 
 class Runs:

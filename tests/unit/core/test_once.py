@@ -120,3 +120,12 @@ async def test_arguments_that_contain_themselves_are_too_large(desk, action, wra
     basket = Basket(None)
     basket.items = wrap(basket)
     assert await reason_of(desk.a.once("k", action, arguments=basket)) == "too_large"
+
+
+@pytest.mark.parametrize("value", ["paid", None, 7, [1], {"isError": True}])
+async def test_a_result_that_the_store_fails_to_record_is_returned(desk, value):
+    async def pay():
+        desk.a.link.down = True
+        return value
+
+    assert await desk.a.once("k", pay) == value

@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from examples.rig.wire import Reply
-from mrtr_state import NoEffect, Policy
+from mrtr_state import Flow, NoEffect, Policy
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.ledger.records import Closure
 from mrtr_state.core.protocol import limits, outcomes
+from mrtr_state.stores import MemoryStore
 from tests.desk import CINDER, asks, says
 from tests.unit.tasks.test_doubt import Queue
 
@@ -29,10 +30,6 @@ async def declines(call):
     raise NoEffect("Sold out.")
 
 
-async def fails_at_length(call):
-    return says("x" * limits.REPLY_BYTES, isError=True)
-
-
 async def books(call):
     return says("Booked.")
 
@@ -46,7 +43,7 @@ async def polled(queue):
 
 
 @pytest.mark.parametrize("key", ["k", None])
-@pytest.mark.parametrize("handler", [raises, declines, fails_at_length])
+@pytest.mark.parametrize("handler", [raises, declines])
 async def test_a_run_that_failed_is_not_shown_as_a_success(queue, key, handler):
     await queue.call(key)
     await queue.run(handler=handler)
@@ -100,13 +97,43 @@ async def test_a_run_that_was_resolved_does_not_become_a_success(queue):
     assert (await polled(queue)).reason == "outcome_unknown"
 
 
-async def test_a_success_that_is_too_large_to_record_is_shown(queue):
+@pytest.mark.parametrize("size", [300_000, limits.REPLY_BYTES], ids=["for the store", "for any record"])
+async def test_a_success_that_is_too_large_is_shown(desk, office, size):
     async def exports(call):
-        return says("x" * limits.REPLY_BYTES)
+        return says("x" * size)
 
-    await queue.call()
+    desk.store = MemoryStore(max_bytes=200_000, clock=desk.clock)
+    await (queue := Queue(office)).call()
     queue.end(reply := await queue.run(handler=exports))
     assert await polled(queue) == reply
+
+
+async def test_a_success_that_was_not_recorded_is_not_run_again(desk, office, order):
+    async def pay() -> None:
+        desk.b.link.down = True
+
+    async def checkout(flow: Flow):
+        await flow.step("pay", pay)
+        return "Paid."
+
+    desk.configure(policy=Policy(rerun_after_crash=True))
+    order.use(checkout, resume=False)
+    await (queue := Queue(office)).call()
+    queue.end(await queue.run(handler=order.raising, on=desk.b))
+    await asyncio.sleep(31)
+    desk.b.link.down = False
+    assert [(await polled(queue)).reason, (await queue.call()).reason, office.made] == ["outcome_unknown"] * 2 + [1]
+
+
+@pytest.mark.parametrize("key", ["k", None])
+async def test_the_doubt_names_the_record_that_is_listed(order, queue, key):
+    order.goes_wrong(pay=TimeoutError())
+    await queue.call(key)
+    await queue.run(handler=order.raising)
+    queue.end(MIXED_UP)
+    texts = [(await polled(queue)).text for _ in range(2)]
+    (listed,) = await queue.stuck()
+    assert [listed["record"] in text for text in texts] == [True, True]
 
 
 async def test_a_success_that_cannot_be_checked_is_not_shown(desk, queue):

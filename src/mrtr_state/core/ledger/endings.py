@@ -39,11 +39,12 @@ def refuse_if_reply_may_mislead(start: LegStart, how: Close, result: LegResult, 
     if how is Close.GIVE_BACK and leaves_answers(start):
         raise answer_in_doubt()
     may_be_taken_over = record.resumes or start.claim.record.answers is not None  # Only a takeover needs those kept.
-    says_no_effect = how is Close.FREE or (result.reply is not None and outcomes.says_no_effect(result.reply))
-    says_nothing_ran = says_no_effect and may_be_taken_over
+    reply = result.reply
+    is_marked = reply is not None and outcomes.is_failure(reply) and outcomes.says_no_effect(reply)
+    says_nothing_ran = (how is Close.FREE or is_marked) and may_be_taken_over  # A task's run is never freed.
     # A question gets here only from a task, whose next run must not begin beside this one's successor.
-    is_question = result.reply is not None and outcomes.is_question(result.reply)
-    failed_for_its_lost_claim = start.claim.lost and record.checkpoint and not outcomes.is_success(result.reply)
+    is_question = reply is not None and outcomes.is_question(reply)
+    failed_for_its_lost_claim = start.claim.lost and record.checkpoint and not outcomes.is_success(reply)
     if says_nothing_ran or is_question or failed_for_its_lost_claim:
         raise Refused("in_progress")
 
