@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from .facts import Effect, Facts, Request, Ruling, Trace
+from .facts import Effect, Facts, Request, Ruling, Run, Trace
 from .judge import Broken, Judge
 from .settings import UNDOS, Settings
 from .world import RETAIN
@@ -93,8 +93,13 @@ class FailureRules:
             if attempt.step not in _UNDONE_BY and attempt.run.at >= undo.run.at:
                 yield f"{attempt.step} was tried by #{attempt.run.request.number} after {undo.step} had begun."
         for effect in _first_effects(trace):
-            if effect.step not in _UNDONE_BY and effect.at > undo.began:
+            is_late = effect.step not in _UNDONE_BY and effect.at > undo.began
+            if is_late and not self._excused_as_overtaken(effect, undo.run):
                 yield f"{effect.step} ran by #{effect.run.request.number} after {undo.step} had begun."
+
+    def _excused_as_overtaken(self, effect: Effect, undoing: Run) -> bool:
+        """`rerun_after_crash` goes on past a plain step in doubt, which a paused worker can still finish."""
+        return self._settings.rerun and self._settings.kinds[effect.step] == "step" and effect.run.at < undoing.at
 
     # Truth
 

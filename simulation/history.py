@@ -116,6 +116,9 @@ async def _call_the_operator(stage: Stage, client: Client, earlier_visits: int) 
     records = [stuck[named]] if named in stuck else []
     if not named:
         records = [each for each in stuck.values() if each["principal"] == client.order.user]
+    elif not records and earlier_visits and not world.settings.key:  # A task's run and its call are listed apart.
+        calls = {name: stage.operator.call_of(record) for name, record in stuck.items()}
+        records = [stuck[name] for name, call in calls.items() if call and call.chain == request.chain]
     if records and not stage.operator.deal_with(records[0], request, earlier_visits=earlier_visits):
         if world.settings.key:
             await client.call()  # It must stay shut.

@@ -138,6 +138,10 @@ FOUND = {
             ("resends", "ann"),
         ),
     ),
+    "under rerun_after_crash, a paused step may end after its undo": History(
+        Settings(handler="interactive", before="step", key=True, rerun=True, client="no elicitation", undo="step"),
+        (("fault", "pauses before", "effect", 0), ("does not wait", "ann"), ("time passes", "lease"), AGAIN),
+    ),
 }
 
 
