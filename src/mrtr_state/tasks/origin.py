@@ -46,7 +46,7 @@ class Origins:
         run = await self._runs.latest(task.id, task)
         if run.may_have_succeeded:
             return account
-        if run.is_alive or run.has_asked:
+        if run.is_alive:
             return still_working(account)
         run = await self._runs.stop_if_dead(run, task.key_record)
         if task.key_record:  # The success may be true, so no retry goes on from it by itself.

@@ -59,13 +59,22 @@ async def test_its_key_keeps_the_doubt_and_is_listed(queue):
     assert [each["record"] for each in await queue.stuck()] == [queue.key.hex()]
 
 
-async def test_a_task_works_until_its_latest_run_has_ended(queue):
+async def test_the_latest_run_counts(queue):
     await queue.call()
     question = await queue.run(handler=asks_and_raises)
-    queue.end(MIXED_UP)
-    assert (await queue.poll()).result == {"taskId": "T1", "status": "working", "ttlMs": 1000}
     await queue.run(2, question.token, CINDER, handler=asks_and_raises)
+    queue.end(MIXED_UP)
     assert (await polled(queue)).reason == "outcome_unknown"
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_a_success_is_shown_after_the_store_has_lost_its_run(desk, queue, noticed):
+    await queue.call()
+    question = await queue.run(handler=asks_and_raises)
+    before = desk.snapshot()
+    queue.end(await queue.run(2, question.token, CINDER, handler=books))
+    desk.restore(before, noticed=noticed)
+    assert (await polled(queue)).text == "Booked."
 
 
 async def test_a_run_that_is_alive_goes_on(queue):
@@ -73,7 +82,7 @@ async def test_a_run_that_is_alive_goes_on(queue):
     run = asyncio.create_task(queue.run())
     await asyncio.sleep(1)
     queue.end(MIXED_UP)
-    assert (await queue.poll()).result["status"] == "working"
+    assert (await queue.poll()).result == {"taskId": "T1", "status": "working", "ttlMs": 1000}
     queue.end(await run)
     assert (await queue.call()).text == "Booked."
 

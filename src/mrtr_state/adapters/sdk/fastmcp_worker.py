@@ -93,7 +93,8 @@ class _Delivered(Transport):
             ):
                 return None
             return InputRequiredResult.model_validate(ending.reply["result"])
-        if self._returned:
+        is_overruled = ending.replayed or outcomes.is_unknown(ending.reply)
+        if self._returned and not is_overruled:
             return self._returned[0]
         result = CallToolResult.model_validate(ending.reply["result"])
         return ToolResult(result.content, result.structured_content, result.meta, result.is_error)
