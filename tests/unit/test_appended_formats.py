@@ -16,7 +16,7 @@ from mrtr_state.stores import MemoryStore
 from mrtr_state.tasks.worker import Delivery, deliver
 from tests.desk import CINDER, asks, says
 from tests.unit.gate.calls import YES
-from tests.unit.tasks.conftest import Office
+from tests.unit.tasks.office import Office
 
 TEXT = (Path(__file__).parents[1] / "vectors/v1-appended.json").read_bytes()
 HANDLES_TEXT = (Path(__file__).parents[1] / "vectors/v1-handles.json").read_bytes()

@@ -200,7 +200,7 @@ class TaskRequest:
         try:
             reply = await self._ask("tasks/get", task.id)
         except Refused:
-            raise Refused("in_progress", "The task could not be looked up.") from None
+            raise _lookup_failed() from None
         return await self._checked(task, reply)
 
     async def _checked(self, task: Task, reply: Json) -> tuple[Task, Json]:
@@ -247,7 +247,7 @@ class TaskRequest:
         try:
             return await self._origins.corrected(task, account)
         except Refused:
-            raise Refused("in_progress", "The task could not be looked up.") from None
+            raise _lookup_failed() from None
 
     async def _looked_up_again_if_empty(self, task: Task, account: Json) -> Json:
         """While an answer moves a task to its next run, FastMCP can call it completed, with an empty result."""
@@ -256,7 +256,7 @@ class TaskRequest:
             return account
         _, reply = await self._look_up(task)
         if "result" not in reply:
-            raise Refused("in_progress", "The task could not be looked up.")
+            raise _lookup_failed()
         return dict(reply["result"])
 
     async def _make_up_for_lost_answers(self, task: Task, questions: Json) -> Task:
@@ -285,6 +285,10 @@ class TaskRequest:
 
     def _after_a_lease(self) -> int:
         return self._ledger.now() + milliseconds(self._ledger.lease)
+
+
+def _lookup_failed() -> Refused:
+    return Refused("in_progress", "The task could not be looked up.")
 
 
 def _is_gone(task: Task, reply: Json) -> bool:

@@ -8,7 +8,7 @@ from mrtr_state import Flow, Policy, interactive
 from tests.desk import says
 from tests.unit.approvals.team import KEYED, WAITING
 from tests.unit.flow.refund import TWICE, Refund
-from tests.unit.tasks.conftest import Office
+from tests.unit.tasks.office import Office
 
 pytestmark = pytest.mark.usefixtures("team")
 

@@ -9,15 +9,14 @@ from mrtr_state.core.ledger import operator
 from mrtr_state.core.ledger.records import Closure
 from tests.desk import CINDER, says
 from tests.unit.flow.order import DAY, DIES_BEFORE
-from tests.unit.tasks.test_doubt import Queue
+from tests.unit.tasks.task_queue import Queue
 
 UNDONE = ["hold", "book", "void", "release"]
 FAILED = says("Failed.", isError=True)
 
 
 @pytest.fixture
-async def queue(office):
-    queue = Queue(office)
+async def queue(queue):
     await queue.call()
     return queue
 

@@ -11,15 +11,10 @@ from mrtr_state.core.ledger.records import Closure
 from mrtr_state.core.protocol import limits, outcomes
 from mrtr_state.stores import MemoryStore
 from tests.desk import CINDER, asks, says
-from tests.unit.tasks.test_doubt import Queue
+from tests.unit.tasks.task_queue import Queue
 
 MIXED_UP = says('"Internal server error"')
 """The text of one delivery's exception, under the other's status."""
-
-
-@pytest.fixture
-def queue(office):
-    return Queue(office)
 
 
 async def raises(call):

@@ -9,13 +9,7 @@ from mrtr_state import Call, Flow
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.ledger.records import Closure
 from tests.unit.flow.order import DAY
-from tests.unit.tasks.conftest import DECLARED
-from tests.unit.tasks.test_doubt import Queue
-
-
-@pytest.fixture
-def queue(office):
-    return Queue(office)
+from tests.unit.tasks.office import DECLARED
 
 
 @pytest.fixture
