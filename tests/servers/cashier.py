@@ -11,6 +11,7 @@ from datetime import timedelta
 import uvicorn
 from docket import Retry, Timeout
 from fastmcp import FastMCP
+from fastmcp.tools import ToolResult
 from fastmcp.utilities.tasks import TaskConfig
 from fastmcp_tasks import TasksExtension
 
@@ -79,6 +80,17 @@ async def give_up(flow: Flow, idempotency_key: str = "", retry: Retry = Retry(at
     flow.on_failure(flow.ensure, "release", act, "release")
     await act("attempt")
     raise ConnectionError
+
+
+@server.tool(task=True)
+@interactive(resume=True)
+async def look_first(flow: Flow, idempotency_key: str = "") -> ToolResult:
+    await flow.step("hold", act, "hold")
+    try:
+        await act("look")
+    except ConnectionError:
+        return ToolResult("Sold out.", is_error=True)
+    return ToolResult("Held")
 
 
 @server.tool(task=True)

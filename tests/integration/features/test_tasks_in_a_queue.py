@@ -147,6 +147,22 @@ async def test_a_worker_that_wakes_after_its_task_was_stopped_asks_nothing(scene
     assert Reply((await scene.task("get", handle)).result).reason == "outcome_unknown"
 
 
+async def test_a_worker_that_wakes_and_fails_leaves_its_successors_result(scene, redis_url):
+    frozen = scene.start_a_cashier(redis_url)
+    scene.mishap("waits in look")
+    handle = await scene.call(KEYED, tool="look_first")
+    await scene.held_up_in("look")
+    frozen.freeze()
+    scene.go_on_with("look")
+    scene.start_a_cashier(redis_url)
+    assert (await scene.result(handle)).text == "Held"
+    scene.mishap("fails in look")
+    frozen.thaw()
+    await until(lambda: not (scene.folder / "fails in look").exists())
+    await asyncio.sleep(2)  # for its result to reach the queue
+    assert ((await scene.result(handle)).text, scene.effects) == ("Held", ["hold", "look"])
+
+
 def forget(queue, handle):
     """As when FastMCP's own entries for the id expire. The queue's stays."""
     with redis.from_url(queue) as connection:
