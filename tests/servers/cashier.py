@@ -6,6 +6,7 @@ The worker runs one task at a time, so that a task of the tool `block` holds up 
 
 import asyncio
 import os
+import signal
 from datetime import timedelta
 
 import uvicorn
@@ -38,6 +39,8 @@ async def act(step: str) -> None:
         await asyncio.sleep(0.02)
     if happens(f"dies before {step}"):
         os._exit(9)
+    if happens(f"freezes before {step}"):
+        os.kill(os.getpid(), signal.SIGSTOP)
     if happens(f"fails in {step}"):
         raise ConnectionError
     with open(SCENE / "effects", "a") as effects:
@@ -85,7 +88,7 @@ async def give_up(flow: Flow, idempotency_key: str = "", retry: Retry = Retry(at
 @server.tool(task=True)
 @interactive(resume=True)
 async def look_first(flow: Flow, idempotency_key: str = "") -> ToolResult:
-    await flow.step("hold", act, "hold")
+    await flow.ensure("hold", act, "hold")
     try:
         await act("look")
     except ConnectionError:

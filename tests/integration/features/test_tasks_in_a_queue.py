@@ -149,18 +149,16 @@ async def test_a_worker_that_wakes_after_its_task_was_stopped_asks_nothing(scene
 
 async def test_a_worker_that_wakes_and_fails_leaves_its_successors_result(scene, redis_url):
     frozen = scene.start_a_cashier(redis_url)
-    scene.mishap("waits in look")
+    scene.mishap("freezes before look")
     handle = await scene.call(KEYED, tool="look_first")
-    await scene.held_up_in("look")
-    frozen.freeze()
-    scene.go_on_with("look")
+    await until(lambda: psutil.Process(frozen.popen.pid).status() == psutil.STATUS_STOPPED)
     scene.start_a_cashier(redis_url)
     assert (await scene.result(handle)).text == "Held"
     scene.mishap("fails in look")
     frozen.thaw()
     await until(lambda: not (scene.folder / "fails in look").exists())
     await asyncio.sleep(2)  # for its result to reach the queue
-    assert ((await scene.result(handle)).text, scene.effects) == ("Held", ["hold", "look"])
+    assert ((await scene.result(handle)).text, scene.effects.count("look")) == ("Held", 1)
 
 
 def forget(queue, handle):
