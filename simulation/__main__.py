@@ -68,6 +68,7 @@ def _redis_url(stack: contextlib.ExitStack) -> str:
 def _single_faults(player: Player, options: argparse.Namespace) -> Iterator[Batch]:
     if options.queue:
         yield from (partial(player.each_single_fault, settings, slice(None)) for settings in KEYED_TASKS)
+        yield player.unnoticed_crashes
     else:
         yield from (partial(player.each_failure, settings) for settings in FAILING_FLOWS)
         yield player.around_the_table

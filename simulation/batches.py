@@ -51,6 +51,10 @@ class Player:
         histories = plans.with_each_failure(calm)
         return self._report({f"failure {number}": history for number, history in enumerate(histories)})
 
+    def unnoticed_crashes(self) -> Report:
+        histories = plans.with_an_unnoticed_crash()
+        return self._report({f"unnoticed crash {number}": history for number, history in enumerate(histories)})
+
     def around_the_table(self) -> Report:
         return self._report({f"corner {number}": history for number, history in enumerate(plans.around_the_table())})
 

@@ -15,8 +15,7 @@ _UNDONE_BY = {undo: step for step, undo in UNDOS.items()}
 class FailureRules:
     def __init__(self, settings: Settings, facts: Facts) -> None:
         self._settings, self._facts = settings, facts
-        judge = Judge(settings, facts)
-        self._flow, self._kept_until = judge.flow, judge.kept_until
+        self._flow = Judge(settings, facts).flow
 
     def check(self) -> None:
         for trace in self._facts.traces.values():
@@ -131,8 +130,6 @@ class FailureRules:
             resolved = self._rulings(earlier, ("resolve",), effect.at - RETAIN)
             if resolved or self._rulings(earlier, ("free",), effect.at):
                 continue
-            if self._excused_as_an_unnoticed_crash(earlier, effect.at):
-                continue
             why = self._why_it_needs_a_person(earlier, effect.at)
             if why and not self._excused_as_without_a_record(earlier, effect.at):
                 yield f"{effect.step} ran by #{effect.run.request.number}, though #{earlier.request.number} {why}."
@@ -169,14 +166,6 @@ class FailureRules:
             return True
         is_first_leg = [run.request.chain == run.request.number and not run.in_task for run in trace.runs]
         return not self._settings.key and all(is_first_leg)
-
-    def _excused_as_an_unnoticed_crash(self, trace: Trace, at: float) -> bool:
-        """A task's key ends with its task, unless a delivery, a poll or a retry has found its run dead by then."""
-        until = self._kept_until(trace.request)
-        is_cut_off = any(each.run.in_task and each.ended > until for each in trace.tries)
-        requests = [each for each in self._facts.requests if self._flow(each) == self._flow(trace.request)]
-        was_noticed = any(trace.began <= each.replied < until and each.reply.final.failed for each in requests)
-        return at >= until and is_cut_off and not was_noticed
 
     def _rulings(self, trace: Trace, commands: tuple[str, ...], until: float) -> list[Ruling]:
         rulings = [each for each in self._facts.rulings if self._flow(each.request) == self._flow(trace.request)]

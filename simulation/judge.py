@@ -96,9 +96,9 @@ class Judge:
         began = self._facts.requests[effect.run.request.chain].sent
         if any(began <= lost <= at for lost in self._facts.records_lost):
             return True
-        return self._settings.key and at >= self.kept_until(effect.run.request)
+        return self._settings.key and at >= self._kept_until(effect.run.request)
 
-    def kept_until(self, call: Request) -> float:
+    def _kept_until(self, call: Request) -> float:
         until = call.sent + RETAIN
         for request in self._facts.requests[call.number :]:
             if self.flow(request) != self.flow(call) or request.sent >= until:

@@ -10,7 +10,7 @@ from . import settings as drawn
 from .faults import KINDS
 from .history import History, Verdict
 from .moves import OF_A_CLIENT, ORDERS, WAITS, Move
-from .settings import QUESTIONS, Options, Settings
+from .settings import KEYED_TASKS, QUESTIONS, Options, Settings
 from .upstream import REJECTIONS
 
 GO_ON = ("goes on", "ann")
@@ -110,6 +110,12 @@ def with_each_failure(calm: Verdict) -> Iterator[History]:
             yield History(settings, ((*fault, number), *moves, *sequel, _AFTERWARDS[-1]))
     yield from _with_a_crash_after_a_rollback(calm)
     yield from _with_a_failure_behind_a_paused_worker(calm)
+
+
+def with_an_unnoticed_crash() -> Iterator[History]:
+    """A task's worker dies in its first step, and nothing is delivered or polled until the task is forgotten."""
+    for settings, crash in itertools.product(KEYED_TASKS, ("dies before", "dies after")):
+        yield History(settings, (("fault", crash, "effect", 0), GO_ON, ("time passes", "8 days"), _AFTERWARDS[-1]))
 
 
 def _with_a_crash_after_a_rollback(calm: Verdict) -> Iterator[History]:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 
 from ..core.config import Config
 from ..core.ledger.moves import LegResult
-from ..core.ledger.records import Record
+from ..core.ledger.records import STUCK_LIFETIME, Record
 from ..core.protocol import Call, Effect, Json, Refused, jsontext, outcomes, replace
 from ..core.request import Extension, Leg, Proceed, Request
 from ..core.telemetry import log
@@ -73,7 +73,7 @@ class Tasks(Extension):
         flow, retain = (claim.flow, claim.record.retain) if claim else (b"", 0)
         record = self.records.new(handle["result"], leg.call, flow, retain)
         if claim:
-            await claim.record_handle(jsontext.dumps(handle), with_margin(record.retain) if retain else 0)
+            await claim.record_handle(jsontext.dumps(handle), _key_lifetime(leg, record) if retain else 0)
         if inherited:
             await self.runs.inherit(id, record, inherited)
         await self.records.create(id, record)
@@ -85,6 +85,12 @@ class Tasks(Extension):
         if not self._has_warned:
             self._has_warned = True
             log.warning("Tasks pass unguarded, because %s.", self._why_unguarded)
+
+
+def _key_lifetime(leg: Leg, task: Record) -> float:
+    """Until the result is seen. A queue's worker can die and leave a stuck run, of which nobody tells the key."""
+    may_get_stuck = leg.request.transport.has_guarded_worker
+    return with_margin(max(task.retain, STUCK_LIFETIME) if may_get_stuck else task.retain)
 
 
 def _task_id(call: Call, result: LegResult) -> str | None:

@@ -29,9 +29,12 @@ class Origins:
         if not (now or lifetime > task.record.retain or since > task.record.retain / RENEWALS):
             return task
         lifetime = max(lifetime, task.record.retain)
+
+        def renewed(origin: Record) -> Record:
+            return replace(origin, retain=max(origin.retain, with_margin(lifetime)), handle_in_doubt=False)
+
         if task.key_record:
-            changes = {"retain": with_margin(lifetime), "handle_in_doubt": False}
-            await revise_handle(self._records, task.key_record, task.id, lambda origin: replace(origin, **changes))
+            await revise_handle(self._records, task.key_record, task.id, renewed)
         await keep_for(self._records, (await self._runs.latest(task.id, task)).key, with_margin(lifetime))
         return await self._tasks.update(task, lambda _: {"renewed": self._ledger.now()}, retain=lifetime)
 
@@ -39,7 +42,7 @@ class Origins:
         """No success that the record of its run contradicts.
 
         Two deliveries of one run share a place for their result in FastMCP's queue. If one returns and the other
-        raises, the queue can show the exception's text as a success.
+        raises, the queue can show the exception's text as a success. It also shows one once a question has expired.
         """
         if not outcomes.is_success(final_reply(account)):
             return account
@@ -73,6 +76,7 @@ class Origins:
 
         def with_result(origin: Record) -> Record:
             origin = replace(origin, reply=encode_reply(reply), retain=task.state.retain, handle_in_doubt=False)
+            origin = replace(origin, is_stuck=origin.is_stuck or outcomes.is_unknown(reply))
             return _with_steps(origin, task, run)
 
         if task.state.flow:
@@ -146,7 +150,10 @@ def _disagreement(task: Task, run: Run) -> Json:
     """Not the run's own failure, which may be that of a takeover that found the work done."""
     assert run.record
     listed = task.key_record or run.record.moved_to or (run.key if run.record.is_stuck else None)
-    detail = f"Its task shows a success that was not recorded. {progress(run.record)}".rstrip()
+    cause = "Its task shows a success that was not recorded."
+    if run.has_asked:
+        cause += " It was last known to wait for an answer, and its question may have expired."
+    detail = f"{cause} {progress(run.record)}".rstrip()
     doubt = unknown(listed, "its task's queue disagrees", detail) if listed else Refused("outcome_unknown", detail)
     return outcomes.refusal(TOOL_CALL, doubt)
 

@@ -57,7 +57,7 @@ class Run(Value, frozen=True):
     @property
     def may_have_succeeded(self) -> bool:
         """False only on the record's word. It may be missing, or have had no room for the reply."""
-        if self.record is None or self.has_asked:  # The record of the run after it may be lost.
+        if self.record is None:
             return True
         if self.record.phase != "ended" or self.record.closure:
             return False

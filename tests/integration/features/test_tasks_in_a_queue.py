@@ -167,6 +167,16 @@ def forget(queue, handle):
         connection.delete(*connection.keys(f"*:{handle.result['taskId']}"))
 
 
+async def test_a_task_whose_question_has_expired_is_no_success(scene, redis_url):
+    scene.start_a_cashier(redis_url)
+    handle = await scene.call(KEYED | {"questions": 1})
+    await scene.at_rest(handle)
+    with redis.from_url(redis_url) as connection:
+        assert connection.delete(*connection.keys(f"*:{handle.result['taskId']}:input:*"))
+    replies = [await scene.result(handle), await scene.call(KEYED | {"questions": 1})]
+    assert ([each.reason for each in replies], scene.effects) == (["outcome_unknown"] * 2, ["hold"])
+
+
 async def hold_up_the_queue(scene):
     scene.mishap("waits in block")
     await scene.call({}, tool="block")

@@ -9,7 +9,6 @@ from mrtr_state import Call, Flow, Policy, Refused, interactive
 from mrtr_state.core.ledger import operator
 from mrtr_state.core.protocol.errors import NotRun
 from tests.desk import CINDER, asks
-from tests.unit.flow.order import DAY
 from tests.unit.tasks.office import DECLARED
 
 
@@ -27,27 +26,6 @@ async def test_a_dead_tasks_steps_are_listed_once_under_its_key(queue):
 async def test_a_dead_task_is_not_made_again_before_it_is_settled(queue, office):
     await queue.die_in_a_step()
     assert ((await queue.call()).reason, office.made) == ("outcome_unknown", 1)
-
-
-class TestACrashThatIsNoticedLate:
-    @pytest.fixture(autouse=True)
-    async def crashed(self, queue):
-        await queue.call()
-        await queue.crash()
-
-    @pytest.mark.parametrize("by", ["run", "poll", "call"])
-    async def test_in_the_tasks_lifetime_it_shuts_the_key_for_thirty_days(self, queue, office, by):
-        await asyncio.sleep(0.9 * DAY)
-        queue.accounts.clear()
-        await getattr(queue, by)()
-        await asyncio.sleep(29 * DAY)
-        assert ((await queue.call()).reason, office.made) == ("outcome_unknown", 1)
-
-    async def test_after_that_the_key_is_forgotten_and_the_run_is_still_listed(self, queue, office):
-        await asyncio.sleep(8 * DAY)
-        await queue.call()
-        listed = [(each["record"], each["steps"]["pay"]) for each in await queue.stuck()]
-        assert (office.made, listed) == (2, [(queue.tasks.records.run_key("T1", 1).hex(), "in doubt")])
 
 
 @pytest.mark.parametrize("named", ["key", "run"])

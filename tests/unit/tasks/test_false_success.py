@@ -11,6 +11,7 @@ from mrtr_state.core.ledger.records import Closure
 from mrtr_state.core.protocol import limits, outcomes
 from mrtr_state.stores import MemoryStore
 from tests.desk import CINDER, asks, says
+from tests.unit.flow.order import DAY
 from tests.unit.tasks.task_queue import Queue
 
 MIXED_UP = says('"Internal server error"')
@@ -46,11 +47,14 @@ async def test_a_run_that_failed_is_not_shown_as_a_success(queue, key, handler):
     assert [(await polled(queue)).reason for _ in range(2)] == ["outcome_unknown"] * 2
 
 
-async def test_its_key_keeps_the_doubt_and_is_listed(queue):
+@pytest.mark.parametrize("handler", [raises, declines, asks_and_raises])
+async def test_its_key_keeps_the_doubt_and_is_listed(queue, handler):
     await queue.call()
-    await queue.run(handler=raises)
+    await queue.run(handler=handler)
     queue.end(MIXED_UP)
-    assert [(await queue.call()).reason for _ in range(2)] == ["outcome_unknown"] * 2
+    assert (await queue.call()).reason == "outcome_unknown"
+    await asyncio.sleep(29 * DAY)
+    assert (await queue.call()).reason == "outcome_unknown"
     assert [each["record"] for each in await queue.stuck()] == [queue.key.hex()]
 
 
@@ -63,13 +67,23 @@ async def test_the_latest_run_counts(queue):
 
 
 @pytest.mark.parametrize("noticed", [True, False])
-async def test_a_success_is_shown_after_the_store_has_lost_its_run(desk, queue, noticed):
+async def test_a_success_is_in_doubt_if_the_store_has_rolled_back_to_its_question(desk, queue, noticed):
     await queue.call()
     question = await queue.run(handler=asks_and_raises)
     before = desk.snapshot()
     queue.end(await queue.run(2, question.token, CINDER, handler=books))
     desk.restore(before, noticed=noticed)
-    assert (await polled(queue)).text == "Booked."
+    assert (await polled(queue)).reason == "outcome_unknown"
+
+
+@pytest.mark.parametrize("key", ["k", None])
+@pytest.mark.parametrize("shown", [MIXED_UP, {"result": {"content": []}}], ids=["mixed up", "expired"])
+async def test_a_run_that_only_asked_is_not_shown_as_a_success(queue, key, shown):
+    await queue.call(key)
+    await queue.run(handler=asks_and_raises)
+    queue.end(shown)
+    reply = await polled(queue)
+    assert (reply.reason, "may have expired" in reply.text) == ("outcome_unknown", True)
 
 
 async def test_a_run_that_is_alive_goes_on(queue):

@@ -16,7 +16,7 @@ from ..telemetry import add_store_time, log
 from ..tokens import Binding, Continuation, KeyRing, Token, pack
 
 _DEADLINE = 4.5
-_STUCK_LIFETIME = 30 * 86_400
+STUCK_LIFETIME = 30 * 86_400
 _PROBE = 4096  # bytes
 _PURPOSE = b"mrtr-state record "
 
@@ -237,7 +237,7 @@ class Records:
 
     def lifetime(self, record: Record) -> float:
         if record.may_need_a_person:
-            return max(record.retain, self._ttl, _STUCK_LIFETIME) + record.lease
+            return max(record.retain, self._ttl, STUCK_LIFETIME) + record.lease
         if record.phase == "freed":
             return self._ttl
         if record.phase == "ended":
