@@ -53,7 +53,7 @@ class Origins:
             return still_working(account)
         run = await self._runs.stop_if_dead(run, task.key_record)
         if task.key_record:  # The success may be true, so no retry goes on from it by itself.
-            await self._move_checkpoint(task.key_record, task.id, task, run, task.state.retain, needs_settling=True)
+            await self._move_checkpoint(task.key_record, task.id, task, run, needs_settling=True)
         return ended_with(account, run.reply if run.is_stopped and run.reply else _disagreement(task, run))
 
     async def give_up(self, task: Task) -> None:
@@ -83,20 +83,19 @@ class Origins:
             await revise_handle(self._records, bytes.fromhex(task.state.flow), task.id, with_result)
             await self._tasks.change(task, flow="")
 
-    async def mark_gone(self, flow: bytes, id: str, task: Task | None, *, retain: float, has_queue: bool) -> bool:
+    async def mark_gone(self, flow: bytes, id: str, task: Task | None, *, has_queue: bool) -> bool:
         """The task is gone without a result. False if `flow` no longer replays its handle."""
         run = await self._runs.latest(id, task)
         if run.is_alive:
             raise Refused("in_progress", "Its task is still running.")
-        if await self._move_checkpoint(flow, id, task, run, retain, needs_settling=True):  # It may have been cancelled.
+        if await self._move_checkpoint(flow, id, task, run, needs_settling=True):  # It may have been cancelled.
             return False
         if has_queue and (run.seen is None or run.has_asked):  # The queue may still deliver it, after `free` too.
             await self._runs.bar(id, run.number + run.has_asked, task, flow)
 
         def in_doubt(origin: Record) -> Record:
             outlived_its_record = has_queue and task is None and not origin.handle_in_doubt
-            origin = replace(_with_steps(origin, task, run, acted=outlived_its_record), handle_in_doubt=True)
-            return _with_its_own_retain(origin, retain) if has_queue else origin
+            return replace(_with_steps(origin, task, run, acted=outlived_its_record), handle_in_doubt=True)
 
         return await revise_handle(self._records, flow, id, in_doubt)
 
@@ -119,7 +118,7 @@ class Origins:
         """End a run that is dead, and give its checkpoint to the task's key. False if there is no such run or key."""
         if task.key_record:
             await self._move_stuck_ending(task.key_record, task.id, task, run)
-            return await self._move_checkpoint(task.key_record, task.id, task, run, task.state.retain)
+            return await self._move_checkpoint(task.key_record, task.id, task, run)
         await self._runs.stop_if_dead(run, None)
         return False
 
@@ -127,21 +126,19 @@ class Origins:
         """The key must stay shut for as long as its run is stuck, so it is listed in that run's place."""
         if not (run.seen and run.record and run.record.is_stuck) or run.record.moved_to or run.record.closure:
             return
-
-        def stuck(origin: Record) -> Record:
-            return _with_its_own_retain(replace(_with_steps(origin, task, run), is_stuck=True), task.state.retain)
-
-        if await revise_handle(self._records, flow, id, stuck):
+        if await revise_handle(
+            self._records, flow, id, lambda key: replace(_with_steps(key, task, run), is_stuck=True)
+        ):
             moved = replace(run.record, moved_to=flow, is_stuck=False)
             await self._records.swap(run.key, run.seen.version, os.urandom(16), moved)
 
     async def _move_checkpoint(
-        self, flow: bytes, id: str, task: Task | None, run: Run, retain: float, *, needs_settling: bool = False
+        self, flow: bytes, id: str, task: Task | None, run: Run, *, needs_settling: bool = False
     ) -> bool:
         run = await self._runs.stop_if_dead(run, flow)  # First, so that the queue and a retry never both go on.
         if not (run.seen and run.record and run.is_stopped) or run.record.moved_to or run.record.closure:
             return False
-        await revise_handle(self._records, flow, id, lambda key: _as_dead_leg(key, task, run, retain, needs_settling))
+        await revise_handle(self._records, flow, id, lambda origin: _as_dead_leg(origin, task, run, needs_settling))
         if await self._records.read(flow) is None:  # The key's record is lost, so the run must stay in the list.
             return False
         moved = replace(run.record, moved_to=flow, checkpoint=summary_of(run.record))
@@ -173,15 +170,10 @@ def _with_steps(origin: Record, task: Task | None, run: Run | None, *, acted: bo
     return origin
 
 
-def _with_its_own_retain(origin: Record, retain: float) -> Record:
-    """In place of the task's longer one. While it needs a person, it lasts as any stuck record does."""
-    return replace(origin, retain=min(origin.retain, retain))
-
-
-def _as_dead_leg(origin: Record, task: Task | None, run: Run, retain: float, needs_settling: bool) -> Record:
+def _as_dead_leg(origin: Record, task: Task | None, run: Run, needs_settling: bool) -> Record:
     assert run.seen and run.record
     dead = replace(_with_steps(origin, task, run), phase="running", reply=None, handle_in_doubt=False)
-    dead = replace(_with_its_own_retain(dead, retain), resumes=run.record.resumes, answers=None)
+    dead = replace(dead, retain=task.state.retain if task else dead.retain, resumes=run.record.resumes, answers=None)
     checkpoint = run.record.checkpoint
     if not (checkpoint and checkpoint.state) or run.seen.doubtful:
         return dead

@@ -93,8 +93,7 @@ class TaskRequest:
         return {}
 
     async def _gone(self, flow: bytes, id: str, task: Task | None) -> Json | None:
-        retain = task.state.retain if task else self._config.policy_for(self._sent).retain
-        if await self._origins.mark_gone(flow, id, task, retain=retain, has_queue=self._transport.has_guarded_worker):
+        if await self._origins.mark_gone(flow, id, task, has_queue=self._transport.has_guarded_worker):
             raise unknown(flow, "its task is gone", "It started a task, which is gone.")
         return None
 

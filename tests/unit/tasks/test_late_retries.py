@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from mrtr_state.core.ledger import operator
-from mrtr_state.core.ledger.records import Closure
+from tests.desk import asks
+from tests.unit.core.handlers import returning
 from tests.unit.flow.order import DAY
 
 
@@ -13,10 +13,6 @@ async def retry_after(queue, days):
     await asyncio.sleep(days * DAY)
     queue.accounts.clear()
     return await queue.call()
-
-
-async def resolve(queue):
-    await operator.resolve(queue.records, queue.key, Closure("olga", "Paid."), queue.tasks.ledger.now())
 
 
 @pytest.mark.parametrize("days", [2, 29])
@@ -48,33 +44,20 @@ async def test_a_run_that_was_settled_meanwhile_repeats_no_step(queue, days):
     assert ((await queue.run()).text, queue.effects) == ("Booked.", ["hold", "pay", "mail"])
 
 
-@pytest.mark.parametrize("days", [0.5, 2], ids=["with the task's record", "without it"])
-class TestOnceItIsDealtWith:
-    async def test_a_resolved_key_lasts_for_retain(self, queue, office, days):
-        await queue.call()
-        await retry_after(queue, days)
-        await resolve(queue)
-        assert (await retry_after(queue, 0.99)).reason == "already_done"
-        assert ((await retry_after(queue, 0.02)).result["taskId"], office.made) == ("T2", 2)
-
-    async def test_so_does_one_that_has_gone_on_to_its_result(self, queue, days):
-        await queue.call()
-        await queue.crash()
-        await retry_after(queue, days)
-        await queue.settle()
-        await queue.call()
-        queue.end(await queue.run())
-        await queue.poll()
-        assert (await retry_after(queue, 0.99)).text == "Booked."
-        assert (await retry_after(queue, 0.02)).result["taskId"] == "T3"
-
-
-async def test_a_resolved_key_of_a_task_that_failed_lasts_for_retain(queue, order):
-    order.goes_wrong(pay=TimeoutError())
+async def test_a_task_that_seemed_gone_for_a_moment_keeps_its_key(queue, office):
     await queue.call()
-    await queue.run(handler=order.raising)
-    await resolve(queue)
-    assert (await retry_after(queue, 1.01)).result["taskId"] == "T2"
+    await queue.run(handler=returning(asks()))
+    account = queue.accounts.pop(queue.latest)
+    await queue.poll()
+    queue.accounts[queue.latest] = account
+    await queue.call()
+    assert ((await retry_after(queue, 29)).reason, office.made) == ("outcome_unknown", 1)
+
+
+async def test_a_key_whose_task_is_gone_keeps_its_longer_time(queue, office):
+    await queue.call()
+    await retry_after(queue, 0.5)
+    assert ((await retry_after(queue, 33)).reason, office.made) == ("outcome_unknown", 1)
 
 
 async def test_a_key_whose_result_was_seen_is_forgotten_after_retain(queue, office):
