@@ -44,19 +44,17 @@ class Player:
     def each_single_fault(self, settings: Settings, share: slice) -> Report:
         (calm,) = self._play([plans.undisturbed(settings)])
         histories = [calm.history, *list(plans.with_each_single_fault(calm))[share]]
-        return self._report({f"single fault {number}": history for number, history in enumerate(histories)})
+        return self._report(_numbered("single fault", histories))
 
     def each_failure(self, settings: Settings) -> Report:
         (calm,) = self._play([plans.undisturbed(settings)])
-        histories = plans.with_each_failure(calm)
-        return self._report({f"failure {number}": history for number, history in enumerate(histories)})
+        return self._report(_numbered("failure", plans.with_each_failure(calm)))
 
     def unnoticed_crashes(self) -> Report:
-        histories = plans.with_an_unnoticed_crash()
-        return self._report({f"unnoticed crash {number}": history for number, history in enumerate(histories)})
+        return self._report(_numbered("unnoticed crash", plans.with_an_unnoticed_crash()))
 
     def around_the_table(self) -> Report:
-        return self._report({f"corner {number}": history for number, history in enumerate(plans.around_the_table())})
+        return self._report(_numbered("corner", plans.around_the_table()))
 
     def at_random(self, seeds: range, draw: Callable[[int], History], deadline: float) -> Report:
         return self._report({f"seed {seed}": draw(seed) for seed in seeds if time.time() < deadline})
@@ -93,6 +91,10 @@ class Player:
                 return await play_here(history, self._queue_url)
 
         return await asyncio.gather(*map(one, histories))
+
+
+def _numbered(name: str, histories: Iterable[History]) -> dict[str, History]:
+    return {f"{name} {number}": history for number, history in enumerate(histories)}
 
 
 def _kind(verdict: Verdict) -> str:

@@ -134,11 +134,15 @@ async def test_a_task_goes_on_from_the_checkpoint_of_a_leg_that_died_outside_one
     assert ((await scene.result(await scene.call(KEYED))).text, scene.effects) == ("Paid", ["hold", "pay"])
 
 
+async def until_frozen(worker):
+    await until(lambda: psutil.Process(worker.popen.pid).status() == psutil.STATUS_STOPPED)
+
+
 async def test_a_worker_that_wakes_after_its_task_was_stopped_asks_nothing(scene, redis_url):
     frozen = scene.start_a_cashier(redis_url)
     scene.fault("freezes after", 5)  # the checkpoint before the first step
     handle = await scene.call(KEYED | {"questions": 1})
-    await until(lambda: psutil.Process(frozen.popen.pid).status() == psutil.STATUS_STOPPED)
+    await until_frozen(frozen)
     scene.start_a_cashier(redis_url)
     assert (await scene.result(handle)).reason == "outcome_unknown"
     frozen.thaw()
@@ -151,7 +155,7 @@ async def test_a_worker_that_wakes_and_fails_leaves_its_successors_result(scene,
     frozen = scene.start_a_cashier(redis_url)
     scene.mishap("freezes before look")
     handle = await scene.call(KEYED, tool="look_first")
-    await until(lambda: psutil.Process(frozen.popen.pid).status() == psutil.STATUS_STOPPED)
+    await until_frozen(frozen)
     scene.start_a_cashier(redis_url)
     assert (await scene.result(handle)).text == "Held"
     scene.mishap("fails in look")
@@ -161,18 +165,17 @@ async def test_a_worker_that_wakes_and_fails_leaves_its_successors_result(scene,
     assert ((await scene.result(handle)).text, scene.effects.count("look")) == ("Held", 1)
 
 
-def forget(queue, handle):
+def forget(queue, handle, suffix=""):
     """As when FastMCP's own entries for the id expire. The queue's stays."""
     with redis.from_url(queue) as connection:
-        connection.delete(*connection.keys(f"*:{handle.result['taskId']}"))
+        assert connection.delete(*connection.keys(f"*:{handle.result['taskId']}{suffix}"))
 
 
 async def test_a_task_whose_question_has_expired_is_no_success(scene, redis_url):
     scene.start_a_cashier(redis_url)
     handle = await scene.call(KEYED | {"questions": 1})
     await scene.at_rest(handle)
-    with redis.from_url(redis_url) as connection:
-        assert connection.delete(*connection.keys(f"*:{handle.result['taskId']}:input:*"))
+    forget(redis_url, handle, suffix=":input:*")
     replies = [await scene.result(handle), await scene.call(KEYED | {"questions": 1})]
     assert ([each.reason for each in replies], scene.effects) == (["outcome_unknown"] * 2, ["hold"])
 

@@ -6,7 +6,7 @@ EARLY = {"result": {"taskId": "T", "status": "completed", "result": {"content": 
 
 
 @pytest.fixture(autouse=True)
-def queue(office):
+def guarded_worker(office):
     office.has_guarded_worker = True
 
 
