@@ -69,6 +69,16 @@ async def test_a_failover_that_loses_writes(start, tmp_path, wire, backend, repl
         assert len(late.effects) == (1 if replicas else 2)
 
 
+def knows_every_slot(node):
+    return "cluster_state:ok" in node.admin.execute_command("CLUSTER", "INFO")
+
+
+def port_of_first_slot(node):
+    """Where `node` believes that the primary of slot 0 listens."""
+    _first, _last, primary, *_replicas = min(node.admin.execute_command("CLUSTER", "SLOTS"))
+    return primary[1]
+
+
 @pytest.fixture
 async def cluster(start):
     buses = [processes.free_port() for _ in range(3)]
@@ -79,7 +89,7 @@ async def cluster(start):
         node.id = node.admin.execute_command("CLUSTER", "MYID")
     for node in nodes[1:]:
         node.admin.execute_command("CLUSTER", "MEET", HOST, nodes[0].port, buses[0])
-    await until(lambda: all("cluster_state:ok" in node.admin.execute_command("CLUSTER", "INFO") for node in nodes))
+    await until(lambda: all(knows_every_slot(node) for node in nodes))
     return nodes
 
 
@@ -136,7 +146,8 @@ async def test_a_cluster_waits_for_replicas_on_the_owning_node(cluster):
 async def test_a_cluster_primary_that_hangs_is_left_for_its_successor(cluster, start):
     replica = start("--cluster-enabled", "yes", "--cluster-port", bus := processes.free_port())
     cluster[1].admin.execute_command("CLUSTER", "MEET", HOST, replica.port, bus)
-    await until(lambda: cluster[0].id in replica.admin.execute_command("CLUSTER", "NODES"))
+    # A replica hears of its primary before it hears of the slots, and takes over only those that it knows.
+    await until(lambda: knows_every_slot(replica))
     replica.admin.execute_command("CLUSTER", "REPLICATE", cluster[0].id)
     await until(lambda: replica.admin.info("replication").get("master_link_status") == "up")
     guard = Guard(keys=KEY, store=f"redis://{HOST}:{cluster[0].port}?cluster=true", audience="desk")
@@ -147,6 +158,7 @@ async def test_a_cluster_primary_that_hangs_is_left_for_its_successor(cluster, s
     assert await failures() == 0
     cluster[0].freeze()
     replica.admin.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+    await until(lambda: all(port_of_first_slot(node) == replica.port for node in (*cluster[1:], replica)))
     assert await failures() > 0
     assert 0 in [await failures() for _ in range(2)]
     await guard.aclose()
